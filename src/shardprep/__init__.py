@@ -1,0 +1,44 @@
+"""Split a Hugging Face checkpoint into per-rank shards for DeepSpeed, in constant memory.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardprep.errors import ShardprepError, missing_extra
+from shardprep.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from shardprep.commands.generate import generate
+    from shardprep.commands.merge import merge
+    from shardprep.commands.plan import plan
+    from shardprep.commands.push import push
+    from shardprep.commands.split import split
+    from shardprep.commands.verify import verify
+    from shardprep.runtime.shards import Shards, load
+
+__all__ = [
+    "ShardprepError",
+    "Shards",
+    "__version__",
+    "generate",
+    "load",
+    "merge",
+    "plan",
+    "push",
+    "split",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `--help` needs no numpy and a split needs no torch.
+    if name in ("Shards", "load"):
+        try:
+            return getattr(import_module("shardprep.runtime.shards"), name)
+        except ModuleNotFoundError as error:
+            raise missing_extra(str(error.name)) from None
+    if name in __all__:
+        return getattr(import_module(f"shardprep.commands.{name}"), name)
+    raise AttributeError(f"module 'shardprep' has no attribute {name!r}")

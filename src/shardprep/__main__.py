@@ -1,0 +1,3 @@
+from shardprep.cli import main
+
+main()

@@ -1,0 +1,166 @@
+"""The command line. Commands import what they need, so that `--help` answers at once."""
+
+import json
+import signal
+import sys
+from typing import Any
+
+import click
+
+import shardprep
+from shardprep.errors import ShardprepError, UsageError
+
+_model = click.option(
+    "--model", required=True, metavar="MODEL", help="A Hub id, a model folder or a shard folder."
+)
+_revision = click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
+_dtype = click.option(
+    "--dtype",
+    type=click.Choice(["float16", "bfloat16", "float32"]),
+    help="Cast the weights. By default they keep the source's type.",
+)
+_quantize = click.option(
+    "--quantize", type=click.Choice(["int8"]), help="Store attention and MLP linears in 8 bits."
+)
+_part_size = click.option(
+    "--max-part-size",
+    default="5GB",
+    show_default=True,
+    metavar="SIZE",
+    help="The size of one file, unless a single layer is larger.",
+)
+_force = click.option("--force", is_flag=True, help="Replace what shardprep wrote there before.")
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(shardprep.__version__, prog_name="shardprep")
+def commands() -> None:
+    """Split a Hugging Face checkpoint into per-rank shards for DeepSpeed, in constant memory."""
+
+
+@commands.command()
+@_model
+@click.option("--tp", type=_POSITIVE, metavar="N", help="Show how each tensor is cut for N ranks.")
+@click.option("--gpus", type=_POSITIVE, metavar="N", help="How many GPUs. Default: the local ones.")
+@click.option("--gpu-memory", metavar="SIZE", help="Each GPU's memory, such as 24GB or 80GiB.")
+@_dtype
+@_quantize
+@_revision
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def plan(as_json: bool, **options: Any) -> None:
+    """Show which tp fits, without reading any weights."""
+    from shardprep.reports import plan_table
+
+    report = shardprep.plan(**options)
+    click.echo(json.dumps(report, indent=2) if as_json else plan_table(report))
+
+
+@commands.command()
+@_model
+@click.option("--tp", type=_POSITIVE, required=True, metavar="N", help="The number of ranks.")
+@click.option("--output", metavar="DIR", help="The folder to write. Default: ./NAME-tpN.")
+@_dtype
+@_quantize
+@_revision
+@_part_size
+@click.option("--adapter", metavar="LORA", help="Merge this PEFT LoRA: a folder or Hub id.")
+@click.option("--tokenizer", metavar="MODEL", help="Take the tokenizer from this model.")
+@click.option(
+    "--layout",
+    type=click.Choice(["default", "kernel"]),
+    default="default",
+    help="kernel: for DeepSpeed's fused kernels, with no shardprep on the serving machine.",
+)
+@click.option(
+    "--format",
+    type=click.Choice(["safetensors", "pt"]),
+    default="safetensors",
+    help="pt: for the kernel layout on torch before 2.13.",
+)
+@click.option("--download", is_flag=True, help="Keep Hub weights in the cache; don't stream them.")
+@click.option("--push", metavar="REPO", help="Then upload to this Hub repo, private if it is new.")
+@_force
+def split(**options: Any) -> None:
+    """Cut a model into one folder of shards for each rank.
+
+    If it is interrupted, the same command resumes.
+    """
+    from shardprep.reports import split_summary
+
+    click.echo(split_summary(shardprep.split(**options)))
+
+
+@commands.command()
+@click.argument("shards")
+@click.option("--source", metavar="MODEL", help="Also compare the values with this model's.")
+@click.option("--adapter", metavar="LORA", help="With --source: the adapter that was merged.")
+@click.option(
+    "--rank", "ranks", type=int, multiple=True, metavar="N", help="Only this rank. Repeatable."
+)
+def verify(**options: Any) -> None:
+    """Check every file and checksum in SHARDS."""
+    shardprep.verify(**options)
+    matches = f" and hold the values of {options['source']}" if options["source"] else ""
+    click.echo(f"The shards in {options['shards']} are intact{matches}.")
+
+
+@commands.command()
+@click.argument("shards")
+@click.option("--output", required=True, metavar="DIR", help="The folder to write.")
+@_part_size
+@click.option("--force", is_flag=True, help="Replace shards or an unfinished merge in the folder.")
+def merge(**options: Any) -> None:
+    """Turn SHARDS back into an ordinary checkpoint."""
+    click.echo(f"Wrote {shardprep.merge(**options)}, which from_pretrained loads.")
+
+
+@commands.command()
+@click.argument("shards")
+@click.argument("repo")
+@click.option("--public", is_flag=True, help="If the repo is new, make it public.")
+@click.option("--branch", metavar="NAME", help="Push to this branch, such as one for each tp.")
+@click.option("--force", is_flag=True, help="Replace whatever else the branch holds.")
+def push(**options: Any) -> None:
+    """Verify SHARDS and upload them to REPO on the Hub.
+
+    If it is interrupted, the same command resumes.
+    """
+    click.echo(shardprep.push(**options))
+
+
+@commands.command()
+@click.argument("shards")
+@click.option("--prompt", required=True, help="The text to answer or continue.")
+@click.option(
+    "--max-new-tokens",
+    type=_POSITIVE,
+    default=128,
+    show_default=True,
+    metavar="N",
+    help="The longest answer.",
+)
+@click.option("--raw", is_flag=True, help="Skip the chat template.")
+@_revision
+def generate(**options: Any) -> None:
+    """Start the ranks for SHARDS and print the model's answer.
+
+    SHARDS is a folder or a Hub id. It uses GPUs if there are enough, and otherwise the CPU.
+    """
+    click.echo(shardprep.generate(**options))
+
+
+def main() -> None:
+    # A machine that is being pre-empted sends SIGTERM; treat it as Ctrl-C, and save the journal.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(commands(prog_name="shardprep", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        click.echo("Interrupted. Run the same command again to continue.", err=True)
+        sys.exit(130)
+    except ShardprepError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,51 @@
+"""`shardprep merge`."""
+
+from pathlib import Path
+
+from shardprep.dtypes import NAMES
+from shardprep.errors import explaining_os_errors
+from shardprep.folder.layout import MERGED, part_name
+from shardprep.folder.manifest import MANIFEST, read_manifest
+from shardprep.json_files import dump_object
+from shardprep.messages import say
+from shardprep.planner import make_plan
+from shardprep.prepare.model import output_config, prepare
+from shardprep.sizes import parse_size
+from shardprep.source.companions import read_companions
+from shardprep.source.repository import StrPath, open_repository
+from shardprep.write.job import Job
+
+_INDEX = "model.safetensors.index.json"
+
+
+@explaining_os_errors()
+def merge(
+    shards: StrPath, output: StrPath, *, max_part_size: int | str = "5GB", force: bool = False
+) -> Path:
+    """Put shards back together as a checkpoint that `from_pretrained` loads, and return it."""
+    part_size, folder = parse_size(max_part_size, "--max-part-size"), Path(output).expanduser()
+    source = open_repository(shards, (MANIFEST,))
+    if not source.has(MANIFEST):
+        read_manifest(source)  # says why there is none
+    model = prepare(source, keep_int8=False)
+    if model.previous and model.previous.quantize:
+        say(
+            f"These shards are int8. The merged weights are dequantized to {NAMES[model.dtype]}, "
+            "so they are close to the original model's but not equal."
+        )
+    plan = make_plan(model.items, 1, MERGED, part_size)
+    small_files = read_companions(source) | {"config.json": dump_object(output_config(model))}
+    index = {
+        "metadata": {"total_size": sum(entry.nbytes for entry in plan.entries)},
+        "weight_map": {
+            plan.entries[entry].name: part_name(plan, 0, part)
+            for part, entries in enumerate(plan.parts)
+            for entry in entries
+        },
+    }
+    job = Job(plan, model.tensors, model.files, small_files, settings=MERGED.name)
+    sources = [source.folder] if source.folder else []
+    with job.writing(folder, sources, force, "Merging", [_INDEX]) as written:
+        assert written  # only a shard folder is ever found already finished
+        written.output.finish(_INDEX, dump_object(index))
+    return folder

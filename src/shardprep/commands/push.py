@@ -1,0 +1,32 @@
+"""`shardprep push`."""
+
+from pathlib import Path
+
+from shardprep.commands.verify import verify
+from shardprep.errors import ShardprepError, explaining_os_errors
+from shardprep.folder.manifest import read_manifest
+from shardprep.hub.upload import Upload
+from shardprep.source.repository import Folder, StrPath
+
+
+@explaining_os_errors()
+def push(
+    shards: StrPath,
+    repo: str,
+    *,
+    public: bool = False,
+    branch: str | None = None,
+    force: bool = False,
+) -> str:
+    """Verify a shard folder, upload it to the Hub, and return its URL. Run again, it resumes.
+
+    A new repo is private unless `public`. `force` replaces whatever else the branch holds.
+    """
+    path = Path(shards).expanduser()
+    if not path.is_dir():
+        raise ShardprepError(
+            f"{shards} is not a folder. Give the one that `shardprep split` wrote."
+        )
+    upload = Upload(repo, branch)
+    verify(path)
+    return upload.send(path, read_manifest(Folder(path)), public, force)

@@ -1,0 +1,137 @@
+"""`shardprep split`."""
+
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from shardprep.dtypes import parse_dtype
+from shardprep.errors import UsageError, explaining_os_errors, missing_extra
+from shardprep.folder.checksums import file_checksum
+from shardprep.folder.layout import (
+    DEEPSPEED_JSON,
+    DEFAULT,
+    KERNEL,
+    KERNEL_PT,
+    deepspeed_json,
+    part_names,
+)
+from shardprep.folder.manifest import MANIFEST, FileRecord, Manifest
+from shardprep.json_files import dump_object
+from shardprep.messages import say
+from shardprep.planner import Layout, check_tp, make_plan
+from shardprep.prepare.kernel_layout import to_kernel_layout
+from shardprep.prepare.model import check_quantize, open_adapter, open_model, output_config, prepare
+from shardprep.sizes import parse_size
+from shardprep.source.companions import has_tokenizer, read_companions, read_licence
+from shardprep.source.repository import StrPath, open_repository
+from shardprep.write.job import Job
+from shardprep.write.torch_parts import save_as_pt
+
+
+@explaining_os_errors()
+def split(
+    model: StrPath,
+    tp: int,
+    output: StrPath | None = None,
+    *,
+    dtype: str | None = None,
+    revision: str | None = None,
+    max_part_size: int | str = "5GB",
+    quantize: str | None = None,
+    adapter: StrPath | None = None,
+    tokenizer: StrPath | None = None,
+    layout: str = "default",
+    format: str = "safetensors",
+    download: bool = False,
+    push: str | None = None,
+    force: bool = False,
+) -> Path:
+    """Cut a model for `tp` ranks and return the shard folder.
+
+    `model` is a Hub id, a checkpoint folder or a shard folder. Run again, an interrupted split
+    resumes. The other arguments are the options of `shardprep split`.
+    """
+    check_tp(tp)
+    check_quantize(quantize)
+    final_layout, part_size = _layout(layout, format), parse_size(max_part_size, "--max-part-size")
+    cast_to = None if dtype is None else parse_dtype(dtype)
+
+    source, lora = open_model(model, revision, download), open_adapter(adapter)
+    prepared = prepare(source, cast_to, quantize, lora)
+    check_tp(tp, prepared.blueprint)
+    if final_layout is not DEFAULT:
+        prepared = to_kernel_layout(prepared, tp)
+    plan = make_plan(prepared.items, tp, DEFAULT if final_layout is DEFAULT else KERNEL, part_size)
+    final_plan = replace(plan, layout=final_layout)
+
+    words = None if tokenizer is None else open_repository(tokenizer, ("tokenizer_config.json",))
+    if words is None and lora and has_tokenizer(lora.repository.names()):
+        words = lora.repository  # training may have changed the chat template
+    small_files = read_companions(source, words)
+    small_files["config.json"] = dump_object(output_config(prepared))
+    small_files[DEEPSPEED_JSON] = dump_object(deepspeed_json(final_plan))
+    for note in prepared.notes:
+        say(note)
+    if not has_tokenizer(small_files):
+        say(f"Warning: {source.label} has no tokenizer. To include one, add --tokenizer MODEL.")
+    if push is not None:
+        from shardprep.hub.upload import Upload
+
+        Upload(push).claim_repo(public=False)
+
+    previous = prepared.previous
+    origin = previous.origin if previous else source.origin
+    folder = Path(f"{origin.name.rpartition('/')[2]}-tp{tp}" if output is None else output)
+    folder = folder.expanduser()
+    settings = json.dumps([source.origin.commit, final_layout.name, lora and lora.config])
+    sources = [r.folder for r in (source, words, lora and lora.repository) if r and r.folder]
+    job = Job(plan, prepared.tensors, prepared.files, small_files, settings)
+    pt_files = part_names(final_plan) if final_layout is KERNEL_PT else []
+    with job.writing(folder, sources, force, "Splitting", pt_files) as written:
+        if written is None:
+            say(f"{folder} already holds these shards.")
+        else:
+            files = {
+                n: FileRecord(len(d), file_checksum(d)) for n, d in sorted(small_files.items())
+            }
+            if pt_files:
+                for old, new in zip(part_names(plan), pt_files, strict=True):
+                    files[new] = save_as_pt(folder / old, folder / new)
+                written.output.remove(written.parts)
+            manifest = Manifest(
+                plan=final_plan,
+                checksums=written.checksums,
+                files=files if pt_files else files | written.parts,
+                origin=origin,
+                licence=previous.licence if previous else read_licence(source),
+                adapter=lora.repository.origin if lora else previous.adapter if previous else None,
+                dtype=prepared.dtype,
+                cast=bool(cast_to or (previous and previous.cast)),
+                quantize=prepared.quantize,
+                tied=prepared.tied,
+                recipe=written.output.claim.recipe,
+            )
+            written.output.finish(MANIFEST, manifest.to_bytes())
+    if push is not None:
+        from shardprep.commands.push import push as push_folder
+
+        say(f"Pushed to {push_folder(folder, push)}")
+    return folder
+
+
+def _layout(layout: str, format: str) -> Layout:
+    choices = {
+        ("default", "safetensors"): DEFAULT,
+        ("kernel", "safetensors"): KERNEL,
+        ("kernel", "pt"): KERNEL_PT,
+    }
+    if (layout, format) not in choices:
+        raise UsageError(
+            f"--layout {layout} with --format {format} is not supported. The default layout is "
+            "always safetensors; --layout kernel also takes --format pt."
+        )
+    for module in ("torch", "safetensors") if format == "pt" else ():
+        if find_spec(module) is None:
+            raise missing_extra(module)
+    return choices[layout, format]

@@ -1,0 +1,52 @@
+"""The errors users see: each is one message with the cause and the cure."""
+
+import errno
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape control characters, which a name in a checkpoint could aim at the terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found.group())[1:-1], text)
+
+
+class ShardprepError(Exception):
+    """Something the user can put right. The message says what and how."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class UsageError(ShardprepError):
+    """An argument is wrong, whatever the files hold."""
+
+
+def missing_extra(module: str) -> ShardprepError:
+    return ShardprepError(
+        f"This needs {module}, which is not installed. Install shardprep with its "
+        "[deepspeed] extra: in a checkout, pip install '.[deepspeed]'."
+    )
+
+
+def some_of(names: Collection[str], shown: int = 3) -> str:
+    listed = ", ".join(name[:200] for name in islice(names, shown))
+    return listed if len(names) <= shown else f"{listed} and {len(names) - shown} more"
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cure = "Free some space and run the same command again: it keeps what is written."
+        elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            cure = "Change its permissions or use another path."
+        else:
+            cure = "Check the path and the disk, then run the same command again."
+        where = f"{error.filename}: " if error.filename else ""
+        raise ShardprepError(f"{where}{error.strerror or error}. {cure}") from error

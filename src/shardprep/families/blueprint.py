@@ -1,0 +1,121 @@
+"""What a family says about one model: its tensors, their cuts, and what each rank must sum."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from shardprep import limits
+from shardprep.axes import Axes, Axis, Even, Heads
+from shardprep.errors import ShardprepError
+
+
+class Role(Enum):
+    """Why a module cannot simply run on its share."""
+
+    ROW = auto()  # its output is a partial sum
+    EMBEDDING = auto()
+    HEAD = auto()
+    EXPERTS = auto()
+    NORM_ACROSS_HEADS = auto()
+
+
+class Stack(NamedTuple):
+    """The place of one expert's matrix in the `[experts, rows, columns]` tensor that holds it."""
+
+    name: str
+    index_in_stack: int
+    length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    axes: Axes
+    output_axis: int | None = None  # set on the attention and MLP linears, which int8 quantizes
+    stack: Stack | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    heads: Heads
+    head_size: int
+    cached_per_head: int  # values that one token adds to the cache for each key/value head
+    cached_on_every_rank: int = 0
+    key_head_size: int = 0  # set for linear attention, whose value heads are the "query" heads
+
+
+@dataclass
+class Blueprint:
+    """Names are those of the family's usual checkpoint."""
+
+    tie_head: bool
+    weights: dict[str, Weight] = field(default_factory=dict)
+    roles: dict[str, Role] = field(default_factory=dict)
+    attentions: dict[str, Attention] = field(default_factory=dict)
+    tied: dict[str, str] = field(default_factory=dict)  # may be absent -> the weight it then is
+    copied: dict[str, str] = field(default_factory=dict)  # bare prefix -> its usual spelling
+    ignored: list[str] = field(default_factory=list)  # bare prefixes that transformers skips
+    never_rounded: Mapping[str, str] = field(default_factory=dict)  # as in `Family`
+    task: str = "generation"  # or "bare", or "classification"
+    prefix: str = ""  # put before every name that is added
+    embedding_weight: str = ""
+
+    @property
+    def largest_tp(self) -> int:
+        return min(attention.heads.query for attention in self.attentions.values())
+
+    def add(self, name: str, weight: Weight) -> None:
+        self.weights[self.prefix + name] = weight
+        if len(self.weights) > limits.TENSORS:
+            raise ShardprepError(
+                f"config.json describes more than {limits.TENSORS:,} tensors, the most that "
+                "shardprep reads. Check its counts of layers and experts."
+            )
+
+    def tensor(self, name: str, *axes: int | Axis) -> None:
+        self.add(name, Weight(axes))
+
+    def role(self, module: str, role: Role) -> None:
+        self.roles[self.prefix + module] = role
+
+    def attention(self, module: str, attention: Attention) -> None:
+        self.attentions[self.prefix + module] = attention
+
+    def norm(self, module: str, size: int, bias: bool = False) -> None:
+        self.tensor(f"{module}.weight", size)
+        if bias:
+            self.tensor(f"{module}.bias", size)
+
+    def linear(
+        self,
+        module: str,
+        outputs: int | Axis,
+        inputs: int | Axis,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        """Column-parallel if `outputs` is cut, row-parallel if `inputs` is, else copied."""
+        axes = (inputs, outputs) if transposed else (outputs, inputs)
+        self.add(f"{module}.weight", Weight(axes, output_axis=int(transposed)))
+        if bias:
+            self.tensor(f"{module}.bias", outputs)
+        if isinstance(inputs, Axis):
+            self.role(module, Role.ROW)
+
+    def embedding(self, module: str, vocabulary: int, size: int) -> None:
+        self.tensor(f"{module}.weight", Even(vocabulary), size)
+        self.role(module, Role.EMBEDDING)
+        self.embedding_weight = f"{self.prefix}{module}.weight"
+
+    def head(self, module: str = "lm_head", bias: bool = False) -> None:
+        """The output head, which a bare model or a classifier does not have."""
+        if self.task != "generation":
+            self.ignored.append("lm_head.")
+            return
+        axes = self.weights[self.embedding_weight].axes
+        self.tensor(f"{module}.weight", *axes)
+        self.role(module, Role.HEAD)
+        if bias:
+            self.tensor(f"{module}.bias", axes[0])
+        if self.tie_head:
+            self.tied[f"{self.prefix}{module}.weight"] = self.embedding_weight

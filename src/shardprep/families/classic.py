@@ -1,0 +1,211 @@
+"""Decoders from before Llama, each with names and a QKV order of its own."""
+
+from collections.abc import Iterator
+
+from shardprep.axes import Axis, Even, GroupedQkv, Heads, KeyValue, Packed, Query
+from shardprep.errors import ShardprepError
+from shardprep.families.blueprint import Attention, Blueprint
+from shardprep.families.config import Config
+
+
+class _Decoder:
+    """What these families share. Each key is tried as transformers' common name, then as given."""
+
+    def __init__(
+        self,
+        model: Blueprint,
+        config: Config,
+        hidden: str = "n_embd",
+        heads: str = "n_head",
+        layers: str = "n_layer",
+    ) -> None:
+        self.model, self.config = model, config
+        self.hidden = config.size("n_embed", "hidden_size", hidden)
+        self.depth = config.size("num_hidden_layers", layers)
+        count = config.size("num_attention_heads", heads)
+        self.heads = Heads(count, count)
+        self.head_size = self.hidden // count
+        if self.hidden % count:
+            raise ShardprepError(
+                f"config.json has {count} attention heads, which do not divide its hidden size "
+                f"of {self.hidden}. Restore both from the original model."
+            )
+
+    @property
+    def query(self) -> Query:
+        return Query(self.heads, self.head_size)
+
+    @property
+    def qkv_by_kind(self) -> Axis:
+        key_value = KeyValue(self.heads, self.head_size)
+        return Packed((self.query, key_value, key_value))
+
+    @property
+    def qkv_by_group(self) -> Axis:
+        return GroupedQkv(self.heads, self.head_size)
+
+    def embedding(self, module: str) -> None:
+        self.model.embedding(module, self.config.size("vocab_size"), self.hidden)
+
+    def layers(self, module: str) -> Iterator[str]:
+        return (f"{module}.{index}" for index in range(self.depth))
+
+    def norms(self, parent: str, *names: str, bias: bool = True) -> None:
+        for name in names:
+            self.model.norm(f"{parent}.{name}", self.hidden, bias)
+
+    def attention(
+        self,
+        module: str,
+        inputs: dict[str, Axis] | None,
+        output: str,
+        biases: tuple[bool, bool] = (True, True),
+        transposed: bool = False,
+    ) -> None:
+        """`inputs` is None for separate q_proj, k_proj and v_proj."""
+        self.model.attention(module, Attention(self.heads, self.head_size, 2 * self.head_size))
+        for name, axis in (inputs or {f"{kind}_proj": self.query for kind in "qkv"}).items():
+            self.model.linear(f"{module}.{name}", axis, self.hidden, biases[0], transposed)
+        self.model.linear(f"{module}.{output}", self.hidden, self.query, biases[1], transposed)
+
+    def mlp(
+        self,
+        module: str,
+        up: str,
+        down: str,
+        width_key: str = "",
+        bias: bool = True,
+        transposed: bool = False,
+    ) -> None:
+        inner = Even(self.config.size(width_key, otherwise=4 * self.hidden))
+        self.model.linear(f"{module}.{up}", inner, self.hidden, bias, transposed)
+        self.model.linear(f"{module}.{down}", self.hidden, inner, bias, transposed)
+
+
+def opt(model: Blueprint, config: Config) -> None:
+    net, body = _Decoder(model, config, "hidden_size", "num_attention_heads"), "model.decoder"
+    bias, affine = (config.flag(k, True) for k in ("enable_bias", "layer_norm_elementwise_affine"))
+    narrow = config.size("word_embed_proj_dim", otherwise=net.hidden)
+    model.embedding(f"{body}.embed_tokens", config.size("vocab_size"), narrow)
+    positions = config.size("max_position_embeddings", otherwise=2048) + 2
+    model.tensor(f"{body}.embed_positions.weight", positions, net.hidden)
+    if narrow != net.hidden:
+        model.tensor(f"{body}.project_in.weight", net.hidden, narrow)
+        model.tensor(f"{body}.project_out.weight", narrow, net.hidden)
+    for layer in net.layers(f"{body}.layers"):
+        if affine:
+            net.norms(layer, "self_attn_layer_norm", "final_layer_norm")
+        net.attention(f"{layer}.self_attn", None, "out_proj", (bias, bias))
+        net.mlp(layer, "fc1", "fc2", "ffn_dim", bias)
+    if not config.flag("do_layer_norm_before", True) or config.flag("_remove_final_layer_norm"):
+        model.ignored.append("decoder.final_layer_norm.")
+    elif affine:
+        net.norms(body, "final_layer_norm")
+    model.head()
+
+
+def _with_position_table(net: _Decoder, positions_key: str) -> Iterator[str]:
+    """The frame of GPT-2 and its descendants; yields each layer for its attention and MLP."""
+    net.embedding("transformer.wte")
+    positions = net.config.size("max_position_embeddings", positions_key)
+    net.model.tensor("transformer.wpe.weight", positions, net.hidden)
+    for layer in net.layers("transformer.h"):
+        net.norms(layer, "ln_1", "ln_2")
+        yield layer
+    net.norms("transformer", "ln_f")
+    net.model.head()
+
+
+def gpt2(model: Blueprint, config: Config) -> None:
+    net = _Decoder(model, config)
+    for layer in _with_position_table(net, "n_positions"):
+        net.attention(f"{layer}.attn", {"c_attn": net.qkv_by_kind}, "c_proj", transposed=True)
+        net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "n_inner", transposed=True)
+
+
+def gpt_bigcode(model: Blueprint, config: Config) -> None:
+    net = _Decoder(model, config)
+    if config.flag("multi_query", True):
+        net.heads = Heads(net.heads.query, 1)
+    for layer in _with_position_table(net, "n_positions"):
+        net.attention(f"{layer}.attn", {"c_attn": net.qkv_by_group}, "c_proj")
+        net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "n_inner")
+
+
+def gpt_neo(model: Blueprint, config: Config) -> None:
+    net = _Decoder(model, config, "hidden_size", "num_heads", "num_layers")
+    for layer in _with_position_table(net, "max_position_embeddings"):
+        net.attention(f"{layer}.attn.attention", None, "out_proj", (False, True))
+        net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "intermediate_size")
+
+
+def gptj(model: Blueprint, config: Config) -> None:
+    net = _Decoder(model, config)
+    net.embedding("transformer.wte")
+    for layer in net.layers("transformer.h"):
+        net.norms(layer, "ln_1")
+        net.attention(f"{layer}.attn", None, "out_proj", (False, False))
+        net.mlp(f"{layer}.mlp", "fc_in", "fc_out", "n_inner")
+    net.norms("transformer", "ln_f")
+    model.head(bias=True)
+
+
+def gpt_neox(model: Blueprint, config: Config) -> None:
+    net = _Decoder(model, config, "hidden_size", "num_attention_heads", "num_hidden_layers")
+    bias = config.flag("attention_bias", True)
+    net.embedding("gpt_neox.embed_in")
+    for layer in net.layers("gpt_neox.layers"):
+        net.norms(layer, "input_layernorm", "post_attention_layernorm")
+        qkv = {"query_key_value": net.qkv_by_group}
+        net.attention(f"{layer}.attention", qkv, "dense", (bias, bias))
+        net.mlp(f"{layer}.mlp", "dense_h_to_4h", "dense_4h_to_h", "intermediate_size")
+    net.norms("gpt_neox", "final_layer_norm")
+    model.head("embed_out")
+
+
+def bloom(model: Blueprint, config: Config) -> None:
+    net = _Decoder(model, config, "hidden_size")
+    net.embedding("transformer.word_embeddings")
+    net.norms("transformer", "word_embeddings_layernorm", "ln_f")
+    for layer in net.layers("transformer.h"):
+        net.norms(layer, "input_layernorm", "post_attention_layernorm")
+        net.attention(f"{layer}.self_attention", {"query_key_value": net.qkv_by_group}, "dense")
+        net.mlp(f"{layer}.mlp", "dense_h_to_4h", "dense_4h_to_h")
+    model.head()
+
+
+def falcon(model: Blueprint, config: Config) -> None:
+    net = _Decoder(model, config, "hidden_size", "num_attention_heads", "num_hidden_layers")
+    bias, grouped, count = (
+        config.flag("bias"),
+        config.flag("new_decoder_architecture"),
+        net.heads.query,
+    )
+    if grouped:
+        net.heads = config.heads(count, config.size("num_kv_heads", otherwise=count))
+    elif config.flag("multi_query", True):
+        net.heads = Heads(count, 1)
+    norms = ["input_layernorm"]
+    if not config.flag("parallel_attn", True):
+        norms.append("post_attention_layernorm")
+    elif config.size("num_ln_in_parallel_attn", otherwise=1 + grouped) == 2:
+        norms = ["ln_attn", "ln_mlp"]
+    net.embedding("transformer.word_embeddings")
+    for layer in net.layers("transformer.h"):
+        net.norms(layer, *norms)
+        qkv = {"query_key_value": net.qkv_by_group}
+        net.attention(f"{layer}.self_attention", qkv, "dense", (bias, bias))
+        net.mlp(f"{layer}.mlp", "dense_h_to_4h", "dense_4h_to_h", "ffn_hidden_size", bias)
+    net.norms("transformer", "ln_f")
+    model.head()
+
+
+def mpt(model: Blueprint, config: Config) -> None:
+    net = _Decoder(model, config, "d_model", "n_heads", "n_layers")
+    net.embedding("transformer.wte")
+    for layer in net.layers("transformer.blocks"):
+        net.norms(layer, "norm_1", "norm_2", bias=False)
+        net.attention(f"{layer}.attn", {"Wqkv": net.qkv_by_kind}, "out_proj", (False, False))
+        net.mlp(f"{layer}.ffn", "up_proj", "down_proj", bias=False)
+    net.norms("transformer", "norm_f", bias=False)
+    model.head()

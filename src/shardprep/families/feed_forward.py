@@ -1,0 +1,114 @@
+"""The MLPs and mixtures of Llama-like models. Every one is cut along its intermediate axis."""
+
+from dataclasses import dataclass
+
+from shardprep.axes import Even, Packed
+from shardprep.families.attention import Switch, is_on
+from shardprep.families.blueprint import Blueprint, Role, Stack, Weight
+from shardprep.families.config import Config
+
+
+@dataclass(frozen=True)
+class Mlp:
+    up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    bias: Switch = False
+    fused: bool = False  # one projection holds the gate, then the up half
+
+    def __call__(self, model: Blueprint, config: Config, layer: str, index: int) -> None:
+        self.add(model, config, f"{layer}.mlp", config.size("intermediate_size"))
+
+    def add(self, model: Blueprint, config: Config, module: str, width: int) -> None:
+        hidden, inner, bias = config.size("hidden_size"), Even(width), is_on(self.bias, config)
+        for name in self.up:
+            outputs = Packed((inner, inner)) if self.fused else inner
+            model.linear(f"{module}.{name}", outputs, hidden, bias)
+        model.linear(f"{module}.{self.down}", hidden, inner, bias)
+
+
+FUSED_MLP = Mlp(up=("gate_up_proj",), fused=True)
+
+
+def _routed_experts(
+    model: Blueprint,
+    module: str,
+    count: int,
+    hidden: int,
+    width: int,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> None:
+    """One set of matrices per expert on disk, which transformers stacks into two tensors."""
+    model.tensor(f"{module}.gate.weight", count, hidden)
+    module += ".experts"
+    model.role(module, Role.EXPERTS)
+    up, down = (Even(width), hidden), (hidden, Even(width))
+    up_stack, down_stack = (f"{model.prefix}{module}.{n}" for n in ("gate_up_proj", "down_proj"))
+    for expert in range(count):
+        for half in (0, 1):
+            place = Stack(up_stack, 2 * expert + half, 2 * count)
+            model.add(f"{module}.{expert}.{names[half]}.weight", Weight(up, stack=place))
+        place = Stack(down_stack, expert, count)
+        model.add(f"{module}.{expert}.{names[2]}.weight", Weight(down, stack=place))
+
+
+def mixtral_mixture(model: Blueprint, config: Config, layer: str, index: int) -> None:
+    count = config.size("num_experts", "num_local_experts")
+    hidden, width = config.size("hidden_size"), config.size("intermediate_size")
+    _routed_experts(model, f"{layer}.block_sparse_moe", count, hidden, width, ("w1", "w3", "w2"))
+
+
+@dataclass(frozen=True)
+class QwenMixture:
+    shared_expert: bool
+
+    def __call__(self, model: Blueprint, config: Config, layer: str, index: int) -> None:
+        module, hidden = f"{layer}.mlp", config.size("hidden_size")
+        count = config.size("num_local_experts", "num_experts", least=0)
+        skipped = (index + 1) % config.size("decoder_sparse_step", otherwise=1)
+        if not count or skipped or index in (config.items("mlp_only_layers") or ()):
+            Mlp()(model, config, layer, index)
+            return
+        _routed_experts(model, module, count, hidden, config.size("moe_intermediate_size"))
+        if self.shared_expert:
+            width = config.size("shared_expert_intermediate_size")
+            Mlp().add(model, config, f"{module}.shared_expert", width)
+            model.tensor(f"{module}.shared_expert_gate.weight", 1, hidden)
+
+
+def deepseek_mixture(model: Blueprint, config: Config, layer: str, index: int) -> None:
+    if index < config.size("first_k_dense_replace", least=0):
+        Mlp()(model, config, layer, index)
+        return
+    module, width = f"{layer}.mlp", config.size("moe_intermediate_size")
+    count = config.size("num_local_experts", "n_routed_experts")
+    _routed_experts(model, module, count, config.size("hidden_size"), width)
+    model.tensor(f"{module}.gate.e_score_correction_bias", count)
+    shared = config.size("n_shared_experts", otherwise=1)
+    Mlp().add(model, config, f"{module}.shared_experts", width * shared)
+
+
+def gpt_oss_mixture(model: Blueprint, config: Config, layer: str, index: int) -> None:
+    module, hidden = f"{layer}.mlp", config.size("hidden_size")
+    count, width = config.size("num_experts", "num_local_experts"), config.size("intermediate_size")
+    interleaved = Even(width, 2)  # gate, up, gate, up, ...
+    model.tensor(f"{module}.router.weight", count, hidden)
+    model.tensor(f"{module}.router.bias", count)
+    model.role(f"{module}.experts", Role.EXPERTS)
+    model.tensor(f"{module}.experts.gate_up_proj", count, hidden, interleaved)
+    model.tensor(f"{module}.experts.gate_up_proj_bias", count, interleaved)
+    model.tensor(f"{module}.experts.down_proj", count, Even(width), hidden)
+    model.tensor(f"{module}.experts.down_proj_bias", count, hidden)
+
+
+def llama4_mixture(model: Blueprint, config: Config, layer: str, index: int) -> None:
+    module, hidden = f"{layer}.feed_forward", config.size("hidden_size")
+    listed, step = config.items("moe_layers"), config.size("interleave_moe_layer_step", otherwise=1)
+    if (index + 1) % step if listed is None else index not in listed:
+        Mlp().add(model, config, module, config.size("intermediate_size_mlp"))
+        return
+    count, inner = config.size("num_local_experts"), Even(config.size("intermediate_size"))
+    model.tensor(f"{module}.router.weight", count, hidden)
+    model.role(f"{module}.experts", Role.EXPERTS)
+    model.tensor(f"{module}.experts.gate_up_proj", count, hidden, Packed((inner, inner)))
+    model.tensor(f"{module}.experts.down_proj", count, inner, hidden)
+    Mlp().add(model, config, f"{module}.shared_expert", inner.count)

@@ -1,0 +1,39 @@
+"""Decoders laid out as `model.layers.N`, put together from an attention block and an MLP."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardprep.families.attention import GroupedAttention
+from shardprep.families.blueprint import Blueprint
+from shardprep.families.config import Config
+from shardprep.families.feed_forward import Mlp
+
+Block = Callable[[Blueprint, Config, str, int], None]  # takes the layer's name and index
+
+PRE_NORMS = ("input_layernorm", "post_attention_layernorm")
+
+
+@dataclass(frozen=True)
+class LlamaLike:
+    attention: Block = GroupedAttention()  # noqa: RUF009 (frozen)
+    feed_forward: Block = Mlp()  # noqa: RUF009 (frozen)
+    norms: tuple[str, ...] = PRE_NORMS
+    final_norm: str = "norm"
+    norm_bias: bool = False
+    head_bias: bool = False
+    prediction_layers: bool = False  # extra layers after the last, for speculative decoding
+
+    def __call__(self, model: Blueprint, config: Config, body: str = "model") -> None:
+        hidden, layers = config.size("hidden_size"), config.size("num_hidden_layers")
+        model.embedding(f"{body}.embed_tokens", config.size("vocab_size"), hidden)
+        for index in range(layers):
+            layer = f"{body}.layers.{index}"
+            for norm in self.norms:
+                model.norm(f"{layer}.{norm}", hidden, self.norm_bias)
+            self.attention(model, config, layer, index)
+            self.feed_forward(model, config, layer, index)
+        model.norm(f"{body}.{self.final_norm}", hidden, self.norm_bias)
+        model.head(bias=self.head_bias)
+        if self.prediction_layers:
+            extra = min(config.size("num_nextn_predict_layers", otherwise=1, least=0), layers)
+            model.ignored += ["mtp.", *(f"layers.{layers + index}." for index in range(extra))]

@@ -1,0 +1,46 @@
+"""T5: an encoder and a decoder around one embedding."""
+
+from shardprep.axes import Even, Heads, Query
+from shardprep.families.blueprint import Attention, Blueprint, Role
+from shardprep.families.config import Config
+
+
+def t5(model: Blueprint, config: Config) -> None:
+    hidden, size = config.size("hidden_size", "d_model"), config.size("head_dim", "d_kv")
+    count, inner = config.size("num_attention_heads", "num_heads"), Even(config.size("d_ff"))
+    heads, depth = Heads(count, count), config.size("num_hidden_layers", "num_layers")
+    gated = str(config.values.get("feed_forward_proj")).startswith("gated-")
+    depths = {"encoder": depth, "decoder": config.size("num_decoder_layers", otherwise=depth)}
+    if config.items("architectures") == ["T5EncoderModel"]:
+        del depths["decoder"]
+        model.ignored.append("decoder.")
+
+    model.embedding("shared", config.size("vocab_size"), hidden)
+    for stack, blocks in depths.items():
+        model.add(f"{stack}.embed_tokens.weight", model.weights["shared.weight"])
+        model.role(f"{stack}.embed_tokens", Role.EMBEDDING)
+        model.tied[f"{stack}.embed_tokens.weight"] = "shared.weight"
+        model.tensor(
+            f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+            config.size("relative_attention_num_buckets", otherwise=32),
+            Query(heads, 1),
+        )
+        kinds = ["SelfAttention", "EncDecAttention"] if stack == "decoder" else ["SelfAttention"]
+        for block in range(blocks):
+            layer = f"{stack}.block.{block}.layer"
+            for index, kind in enumerate(kinds):
+                module = f"{layer}.{index}.{kind}"
+                model.norm(f"{layer}.{index}.layer_norm", hidden)
+                model.attention(module, Attention(heads, size, 2 * size * (stack == "decoder")))
+                for name in "qkv":
+                    model.linear(f"{module}.{name}", Query(heads, size), hidden)
+                model.linear(f"{module}.o", hidden, Query(heads, size))
+            layer += f".{len(kinds)}"
+            model.norm(f"{layer}.layer_norm", hidden)
+            for name in ("wi_0", "wi_1") if gated else ("wi",):
+                model.linear(f"{layer}.DenseReluDense.{name}", inner, hidden)
+            model.linear(f"{layer}.DenseReluDense.wo", hidden, inner)
+        model.norm(f"{stack}.final_layer_norm", hidden)
+    model.ignored.append("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.")
+    model.tie_head = True  # whatever the config says: transformers unties only a head that differs
+    model.head()

@@ -1,0 +1,1 @@
+"""The shard folder format, which docs/format.md specifies."""

@@ -1,0 +1,186 @@
+"""Opens a model and applies the options that change its values."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from shardprep import families
+from shardprep.axes import shape_of
+from shardprep.dtypes import CODES, NAMES, WIDTH, Array
+from shardprep.errors import ShardprepError, UsageError, some_of
+from shardprep.families.blueprint import Blueprint, Role
+from shardprep.folder.manifest import MANIFEST, Manifest, read_manifest
+from shardprep.planner import Item
+from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
+from shardprep.prepare.adapter import Adapter
+from shardprep.prepare.dequantize import dequantize, quantization_of
+from shardprep.prepare.matching import match, same_values
+from shardprep.sizes import format_size
+from shardprep.source.checkpoint import (
+    ADAPTER_ADVICE,
+    Checkpoint,
+    read_checkpoint,
+    read_config,
+    weights_entry,
+)
+from shardprep.source.files import File
+from shardprep.source.repository import Repository, StrPath, open_repository
+from shardprep.source.shard_folder import read_shard_folder
+from shardprep.tensor import Tensor
+from shardprep.views import int8
+from shardprep.views.cast import cast
+
+
+@dataclass
+class Model:
+    """Ready to be cut: `items` say what will be written, and `tensors` give the values."""
+
+    config: dict[str, Any]
+    blueprint: Blueprint
+    dtype: str
+    quantize: str | None
+    files: list[File]
+    previous: Manifest | None  # set when the source is a shard folder
+    items: list[Item] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+    tied: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+class _Described(Tensor):
+    """A tensor known from the config alone."""
+
+    def blocks(self, first: int = 0) -> Iterator[Array]:
+        raise TypeError("only planned, never read")
+
+
+def open_model(location: StrPath, revision: str | None, download: bool = False) -> Repository:
+    return open_repository(location, ("config.json",), revision, download=download)
+
+
+def open_adapter(location: StrPath | None) -> Adapter | None:
+    return None if location is None else Adapter(open_repository(location, (ADAPTER_CONFIG,)))
+
+
+def check_quantize(quantize: str | None) -> None:
+    if quantize not in (None, "int8"):
+        raise UsageError(f"--quantize {quantize} is not supported. Use int8.")
+
+
+def prepare(
+    repository: Repository,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    adapter: Adapter | None = None,
+    *,
+    keep_int8: bool = True,
+    headers_only: bool = False,
+) -> Model:
+    """`headers_only` is for sizing: it reads next to no data, and can do with a config alone."""
+    config = read_config(repository)
+    if adapter is None and repository.has(ADAPTER_CONFIG):
+        raise ShardprepError(f"{repository.label} has an {ADAPTER_CONFIG}. {ADAPTER_ADVICE}")
+    blueprint, settings, notes = families.describe(config), quantization_of(config), []
+    if repository.has(MANIFEST):
+        checkpoint = read_shard_folder(repository, read_manifest(repository))
+    elif headers_only and weights_entry(repository, config) is None:
+        checkpoint = _from_config(blueprint, config)
+        notes.append("There are no weights here: sizes come from config.json, for the text model.")
+    else:
+        checkpoint = read_checkpoint(repository, config)
+
+    previous = checkpoint.manifest
+    stored, packed_as = dequantize(checkpoint.tensors, settings)
+    if previous and previous.quantize:
+        stored = _with_int8_scales(blueprint, stored)
+        quantize = previous.quantize if keep_int8 else None
+    hint = checkpoint.unindexed and f"The index leaves out {some_of(checkpoint.unindexed)}; add it."
+    tensors = match(blueprint, stored, hint or "")
+    if packed_as and dtype is None:
+        size = format_size(2 * sum(prod(tensor.shape) for tensor in tensors.values()))
+        wanted = f"This checkpoint is {packed_as}. Dequantized to 16 bits it takes about {size}"
+        if not headers_only:
+            raise ShardprepError(f"{wanted}; to go ahead, add --dtype bfloat16.")
+        dtype = "BF16"
+        notes.append(f"{wanted}, which these figures assume. To split it, add --dtype bfloat16.")
+
+    main_dtype = dtype or (previous.dtype if previous else _commonest_dtype(tensors))
+    files = checkpoint.files + ([adapter.file] if adapter else [])
+    model = Model(config, blueprint, main_dtype, quantize, files, previous, notes=notes)
+    adapted = adapter.apply(blueprint, tensors) if adapter else tensors
+    for name, source in blueprint.tied.items():
+        if same_values(adapted[name], adapted[source], thorough=not headers_only):
+            model.tied[name] = source
+    never_rounded = blueprint.never_rounded.get(dtype or "")
+    for name, tensor in adapted.items():
+        if name not in model.tied:
+            own = main_dtype if isinstance(tensors[name], int8.Dequantized) else tensors[name].dtype
+            kept = dtype is None or (never_rounded and re.search(never_rounded, name))
+            _add(model, name, tensor, own if kept else main_dtype)
+    if quantize and Role.EXPERTS in blueprint.roles.values():
+        notes.append(
+            f"int8 covers attention, dense MLPs and shared experts. The routed experts, most of "
+            f"this model, are not quantized: they stay {NAMES[main_dtype]}."
+        )
+    return model
+
+
+def _add(model: Model, name: str, tensor: Tensor, dtype: str) -> None:
+    weight = model.blueprint.weights.get(name)
+    axes = weight.axes if weight else tensor.shape
+    if model.quantize and weight and weight.output_axis is not None:
+        model.tensors += int8.quantize(tensor, weight.output_axis, name)
+        scales = Item(name + int8.SCALE_SUFFIX, "F32", (axes[weight.output_axis],))
+        model.items += [Item(name, "I8", axes), scales]
+    else:
+        model.tensors.append(cast(tensor, dtype, name))
+        model.items.append(Item(name, dtype, axes))
+
+
+def _with_int8_scales(blueprint: Blueprint, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    for name, weight in blueprint.weights.items():
+        scales = stored.get(name + int8.SCALE_SUFFIX)
+        if scales and name in stored and weight.output_axis is not None:
+            stored[name] = int8.Dequantized(stored[name], scales, weight.output_axis)
+            del stored[name + int8.SCALE_SUFFIX]
+    return stored
+
+
+def _commonest_dtype(tensors: dict[str, Tensor]) -> str:
+    elements: Counter[str] = Counter()
+    for tensor in tensors.values():
+        elements[tensor.dtype] += prod(tensor.shape)
+    commonest = max(elements, key=lambda code: (elements[code], WIDTH[code]))
+    return commonest if commonest in NAMES else "F32"
+
+
+def _from_config(blueprint: Blueprint, config: dict[str, Any]) -> Checkpoint:
+    dtype = CODES.get(str(config.get("dtype") or config.get("torch_dtype")), "F32")
+    blueprint.copied.clear()
+    tensors: dict[str, Tensor] = {
+        name: _Described(dtype, shape_of(weight.axes), None)
+        for name, weight in blueprint.weights.items()
+        if name not in blueprint.tied
+    }
+    return Checkpoint(tensors, [])
+
+
+def output_config(model: Model) -> dict[str, Any]:
+    """The source's config, less what no longer describes the weights."""
+    stale = ("quantization_config", "compression_config", "transformers_weights", "torch_dtype")
+
+    def refreshed(config: dict[str, Any], top: bool) -> dict[str, Any]:
+        kept = {key: value for key, value in config.items() if key not in stale}
+        if top or "dtype" in config or "torch_dtype" in config:
+            kept["dtype"] = NAMES[model.dtype]
+        if "torch_dtype" in config:  # for transformers 4, which the kernel layout needs
+            kept["torch_dtype"] = NAMES[model.dtype]
+        for key in ("text_config", "vision_config"):
+            if top and isinstance(kept.get(key), dict):
+                kept[key] = refreshed(kept[key], top=False)
+        return kept
+
+    return refreshed(model.config, top=True)

@@ -1,0 +1,1 @@
+"""Serving shards: the only importer of transformers and deepspeed."""

@@ -1,0 +1,102 @@
+"""Thin layers that hold one rank's share. DeepSpeed's own change between its releases."""
+
+from typing import Any
+
+import deepspeed.comm
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardprep.runtime.int8 import int8_linear
+from shardprep.runtime.world import Group
+
+
+def summed(partial: Tensor, group: Group) -> Tensor:
+    if group.size > 1:
+        partial = partial.contiguous()
+        deepspeed.comm.inference_all_reduce(partial, group=group.compute)
+    return partial
+
+
+class ShardLinear(nn.Module):
+    """Not an `nn.Linear`, which DeepSpeed would cut again if it is the output head."""
+
+    weight: Tensor
+    bias: Tensor | None
+    weight_scale: Tensor | None
+
+    def __init__(self, original: Any, transposed: bool, sum_over: Group | None) -> None:
+        super().__init__()
+        self.register_parameter("weight", original.weight)
+        self.register_parameter("bias", original.bias)
+        self.register_parameter("weight_scale", None)
+        self.transposed, self._sum_over = transposed, sum_over
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        bias = None if self._sum_over else self.bias
+        if self.weight_scale is not None:
+            outputs = int8_linear(inputs, self.weight, self.weight_scale, bias)
+        else:
+            weight = self.weight.T if self.transposed else self.weight
+            outputs = functional.linear(inputs, weight, bias)
+        if self._sum_over:
+            outputs = summed(outputs, self._sum_over)
+            if self.bias is not None:
+                outputs += self.bias
+        return outputs
+
+
+class VocabularyHead(ShardLinear):
+    """Computes this rank's tokens' logits, and gathers the rest."""
+
+    def __init__(self, original: Any, counts: list[int], group: Group) -> None:
+        super().__init__(original, transposed=False, sum_over=None)
+        self._counts, self._group = counts, group
+        self.out_features, self.in_features = original.weight.shape
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits = super().forward(inputs)
+        if self._group.size == 1:
+            return logits
+        if short := max(self._counts) - logits.shape[-1]:
+            logits = functional.pad(logits, (0, short))
+        shares = logits.new_empty((self._group.size, *logits.shape)).unbind()
+        dist.all_gather(list(shares), logits.contiguous(), group=self._group.compute)
+        return torch.cat([s[..., :n] for s, n in zip(shares, self._counts, strict=True)], dim=-1)
+
+
+class VocabularyLookup:
+    """Hooks around any embedding class: each token's row comes from the rank that has it."""
+
+    def __init__(self, embedding: nn.Embedding, mine: range, group: Group, device: Any) -> None:
+        # A table, not arithmetic, so that an id past the vocabulary still raises on every rank.
+        rows = torch.full((embedding.num_embeddings, 1), -1, dtype=torch.int32)
+        rows[mine.start : mine.stop, 0] = torch.arange(len(mine))
+        self._rows, self._group = rows.to(device), group
+        embedding.padding_idx = None  # it matters to gradients only
+        embedding.register_forward_pre_hook(self._to_local_rows)
+        embedding.register_forward_hook(self._sum)
+
+    def _to_local_rows(self, module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
+        rows = functional.embedding(args[0], self._rows)
+        self._elsewhere = rows < 0
+        return (rows.squeeze(-1).clamp(min=0),)
+
+    def _sum(self, module: nn.Module, args: object, vectors: Tensor) -> Tensor:
+        return summed(vectors.masked_fill_(self._elsewhere, 0), self._group)
+
+
+class NormAcrossHeads(nn.Module):
+    """OLMo's RMS norm over all heads at once. `copies` ranks hold these same heads."""
+
+    def __init__(self, original: Any, copies: int, group: Group) -> None:
+        super().__init__()
+        self.weight, self._epsilon = original.weight, original.variance_epsilon
+        self._divisor, self._group = copies * len(original.weight), group
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        wide = inputs.float()
+        variance = summed(wide.square().sum(-1, keepdim=True) / self._divisor, self._group)
+        normed: Tensor = self.weight * (wide * torch.rsqrt(variance + self._epsilon))
+        return normed.to(inputs.dtype)

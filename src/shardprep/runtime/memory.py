@@ -1,0 +1,63 @@
+"""Refuses a share that can't fit, before any of it is allocated."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import torch
+
+from shardprep.axes import Axes
+from shardprep.errors import ShardprepError
+from shardprep.families.blueprint import Blueprint
+from shardprep.folder.manifest import Manifest
+from shardprep.planner import rank_bytes
+from shardprep.runtime.slots import TORCH_TYPES, Slot
+from shardprep.sizes import format_size
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def free_memory(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type != "cpu":
+        return None
+    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+    return min([int(psutil.virtual_memory().available), *map(int, filter(str.isdecimal, limits))])
+
+
+def check_room(
+    slots: list[Slot], blueprint: Blueprint, manifest: Manifest, device: torch.device
+) -> None:
+    free = free_memory(device)
+    sizes = {slot.destination: torch.Size(slot.destination.shape).numel() for slot in slots}
+    share = sum(size * destination.dtype.itemsize for destination, size in sizes.items())
+    if free is None:
+        return
+    if device.type == "cpu":
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+        if share * ranks > free:
+            raise ShardprepError(
+                f"On the CPU this machine's {ranks} ranks need {format_size(share * ranks)}, and "
+                f"{format_size(free)} of memory is free. Use GPUs, a machine with more memory, "
+                "or smaller shards (--dtype bfloat16, --quantize int8)."
+            )
+    elif share > free:
+        raise ShardprepError(
+            f"This rank's weights take {format_size(share)}, and {device} has "
+            f"{format_size(free)} free. {_larger_tp(slots, blueprint, manifest, free)}"
+        )
+
+
+def _larger_tp(slots: list[Slot], blueprint: Blueprint, manifest: Manifest, free: int) -> str:
+    codes = {dtype: code for code, dtype in TORCH_TYPES.items()}
+    kinds: Counter[tuple[str, Axes]] = Counter()
+    for slot, entry in zip(slots, manifest.plan.entries, strict=True):
+        weight = blueprint.weights.get(entry.name)
+        kinds[codes[slot.destination.dtype], weight.axes if weight else entry.shape] += 1
+    for tp in range(manifest.plan.tp + 1, blueprint.largest_tp + 1):
+        if max(rank_bytes(kinds, tp)) <= 0.9 * free:
+            return f"tp={tp} would fit: reshard with `shardprep split --model <shards> --tp {tp}`."
+    return "No tp would fit. Free the GPU's memory, or split with --quantize int8."

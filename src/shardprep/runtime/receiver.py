@@ -1,0 +1,150 @@
+"""How unpatched DeepSpeed comes to load per-rank files. All that leans on DeepSpeed is here.
+
+For each file in `checkpoint=`, DeepSpeed walks the model and runs
+`module._buffers[name].data.copy_(tensor)` for every key that names a buffer. The receiver is a
+module whose "buffers" take those calls. `init_inference` casts the model before that walk and
+moves it to the device afterwards; both reach `_apply`, and the move installs the weights.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from shardprep.dtypes import Array
+from shardprep.errors import ShardprepError, some_of
+from shardprep.folder.checks import foreign_part
+from shardprep.folder.layout import RECEIVER, digest_name
+from shardprep.runtime.rank_files import RankFiles
+from shardprep.runtime.skeleton import computed_buffers
+from shardprep.runtime.slots import Slot
+from shardprep.runtime.transfer import Fill, Transfer
+from shardprep.runtime.world import World
+
+HOW_TO_LOAD = (
+    "Load it with deepspeed.init_inference(shards.empty_model(), checkpoint=shards.checkpoint, "
+    "**shards.options), or with shardprep.load."
+)
+_ALIBI_BUILDERS = ("build_alibi_tensor", "build_mpt_alibi_tensor")
+
+
+class _Absent(nn.Module):
+    """In no model. A policy for it keeps DeepSpeed from cutting anything a second time."""
+
+
+INJECTION_POLICY = {_Absent: (RECEIVER,)}
+
+
+class _Inlet:
+    """As much of a tensor as DeepSpeed's loader touches."""
+
+    is_meta = False
+
+    def __init__(self, receive: Callable[[Tensor], None]) -> None:
+        self.copy_ = receive
+
+    @property
+    def data(self) -> "_Inlet":
+        return self
+
+
+class Receiver(nn.Module):
+    def __init__(
+        self, model: Any, slots: list[Slot], files: RankFiles, world: World, device: torch.device
+    ) -> None:
+        super().__init__()
+        self.slots, self._world, self._device = slots, world, device
+        self._dtype = model.config.dtype
+        self._computed = computed_buffers(model)  # as they are before DeepSpeed rounds them
+        self._body = [getattr(model, "transformer", model)]  # in a list, so it is not a child
+        self._transfer: Transfer | None = None
+        self._problem: ShardprepError | None = None
+        self._cast_seen = self.loaded = False
+
+        inlets = {slot.name: partial(self._receive, slot) for slot in slots}
+        for index, (part, file) in enumerate(files.parts):
+            digest = files.manifest.files[part.name].checksum
+            inlets[digest_name(index)] = partial(self._receive_digest, index, digest, file.name)
+        self._awaited = dict.fromkeys(inlets)
+        buffers: dict[str, Any] = self._buffers
+        buffers.update({name: _Inlet(receive) for name, receive in inlets.items()})
+        self._non_persistent_buffers_set.update(inlets)
+        for destination in {slot.destination for slot in slots}:
+            destination.hold_place()
+        model.add_module(RECEIVER, self)  # last, so that `_apply` reaches it last
+        model.register_forward_pre_hook(lambda *_: self.require_loaded())
+
+    def require_loaded(self) -> None:
+        if not self.loaded:
+            raise ShardprepError(f"This model has no weights yet. {HOW_TO_LOAD}")
+
+    def fill(self, slot: Slot, fill: Fill, bounds: list[int] | None = None) -> None:
+        self._transfer = self._transfer or Transfer(self._device)
+        self._transfer.submit(slot, fill, bounds)
+        self._awaited.pop(slot.name, None)
+
+    def part_is_right(self, index: int) -> None:
+        self._awaited.pop(digest_name(index), None)
+
+    def wait(self) -> None:
+        transfer, self._transfer = self._transfer, None
+        if transfer:
+            transfer.finish()
+
+    def _receive(self, slot: Slot, tensor: Tensor) -> None:
+        # Problems wait for `_install`, where all ranks can stop together.
+        if (tensor.dtype, tensor.shape) != (slot.dtype, slot.shape):
+            self._problem = ShardprepError(
+                f"{slot.name} arrived as {tensor.dtype} {list(tensor.shape)}, not {slot.dtype} "
+                f"{list(slot.shape)}: these are another rank's or split's files. {HOW_TO_LOAD}"
+            )
+            return
+        mapped = tensor.reshape(-1).view(torch.uint8).numpy()
+
+        def from_mapped_file(buffer: Array, index: int, offset: int) -> None:
+            np.copyto(buffer, mapped[offset : offset + len(buffer)])
+
+        try:
+            self.fill(slot, from_mapped_file)
+        except torch.OutOfMemoryError as error:
+            self._problem = ShardprepError(f"{slot.name} did not fit: {error}")
+
+    def _receive_digest(self, index: int, expected: str, name: str, tensor: Tensor) -> None:
+        if tensor.view(torch.uint8).numpy().tobytes().hex() == expected:
+            self.part_is_right(index)
+        else:
+            self._problem = self._problem or foreign_part(f"The file loaded in place of {name}")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Receiver":
+        if self.loaded:
+            return self
+        cast_to = fn(torch.empty(0, dtype=torch.float64)).dtype
+        if cast_to != torch.float64:
+            self._cast_seen = True
+            if cast_to != self._dtype:
+                raise ShardprepError(
+                    f"This model was built for {self._dtype} and is being cast to {cast_to}. "
+                    "Give the dtype to Shards(..., dtype=...) and leave shards.options as it is."
+                )
+        elif self._cast_seen:
+            self._install()
+        return self
+
+    def _install(self) -> None:
+        with self._world.together():
+            self.wait()
+            if self._problem:
+                raise self._problem
+            if self._awaited:
+                raise ShardprepError(f"{some_of(self._awaited)} never arrived. {HOW_TO_LOAD}")
+            for destination in {slot.destination for slot in self.slots}:
+                destination.install()
+            for module, name, buffer in self._computed:
+                module._buffers[name] = buffer.to(self._device)
+            for name in _ALIBI_BUILDERS:  # DeepSpeed shadows these with its own split of heads
+                vars(self._body[0]).pop(name, None)
+        self._buffers.clear()
+        self.slots, self._computed, self.loaded = [], [], True

@@ -1,0 +1,163 @@
+"""The two ways to load shards."""
+
+from typing import Any, NoReturn
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import transformers
+
+from shardprep import families
+from shardprep.dtypes import NAMES, parse_dtype
+from shardprep.errors import ShardprepError
+from shardprep.folder.layout import DEEPSPEED_JSON, RECEIVER
+from shardprep.messages import say
+from shardprep.runtime.lockstep import Lockstep
+from shardprep.runtime.memory import check_room
+from shardprep.runtime.rank_files import find_rank_files
+from shardprep.runtime.reader import read_parts
+from shardprep.runtime.receiver import INJECTION_POLICY, Receiver
+from shardprep.runtime.skeleton import build_skeleton
+from shardprep.runtime.slots import TORCH_TYPES, make_slots
+from shardprep.runtime.surgery import cut_model, model_options
+from shardprep.runtime.world import join
+from shardprep.source.checkpoint import read_config
+from shardprep.source.companions import has_tokenizer
+from shardprep.source.repository import StrPath
+
+
+class Shards:
+    """One rank's view of a shard folder or Hub repo. Every rank of the launch must make one.
+
+    Attributes:
+        checkpoint: the path to pass as `deepspeed.init_inference(checkpoint=...)`.
+        options: the other keyword arguments for that call.
+        device: where this rank's weights and inputs go.
+        rank: this process's place in its replica, from 0 to tp - 1.
+        group: the process group of this replica's ranks.
+        replica: which replica this process belongs to.
+        replicas: how many there are: the world size over tp.
+    """
+
+    def __init__(
+        self,
+        path: StrPath,
+        *,
+        dtype: str | torch.dtype | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: StrPath | None = None,
+        attn_implementation: str | None = None,
+    ) -> None:
+        wanted = None if dtype is None else parse_dtype(dtype)
+        self._world, device = join()
+        self._files = find_rank_files(self._world, path, revision, token, cache_dir)
+        self._attn_implementation = attn_implementation
+        tp = self._files.manifest.plan.tp
+        self._group = self._world.group(tp)
+        self._dtype = self._agree_on_dtype(wanted)
+
+        self.device: torch.device = device
+        self.rank: int = self._group.rank
+        self.group: dist.ProcessGroup = self._group.compute
+        self.replica: int = self._group.replica
+        self.replicas: int = self._world.size // tp
+        folder = self._files.folder.folder
+        self.checkpoint: str = str(folder / DEEPSPEED_JSON)
+        self.options: dict[str, Any] = {
+            "base_dir": str((folder / self._files.parts[0][0].name).parent),
+            "tensor_parallel": {"tp_size": tp, "mpu": self._group},
+            "dtype": self._dtype,
+            "max_out_tokens": 2**31 - 1,  # only a limit on prompts here; it reserves nothing
+            "injection_policy": dict(INJECTION_POLICY),
+        }
+        if self.replicas > 1 and self._world.rank == 0:
+            say(
+                f"{self._world.size} ranks on tp={tp} shards form {self.replicas} independent "
+                "replicas, each with its own prompts and random stream."
+            )
+
+    def empty_model(self) -> Any:
+        """This rank's transformers model with no weights yet, for `deepspeed.init_inference`."""
+        files, manifest = self._files, self._files.manifest
+        with self._world.together():
+            config = read_config(files.folder)
+            blueprint = families.describe(config)
+            options = model_options(blueprint, manifest)
+            if self._attn_implementation:
+                options["attn_implementation"] = self._attn_implementation
+            model = build_skeleton(files.folder.folder, config, blueprint, self._dtype, options)
+            cut_model(model, blueprint, manifest, self._group, self.device)
+            slots = make_slots(model, blueprint, manifest, self.rank, self.device)
+            check_room(slots, blueprint, manifest, self.device)
+        receiver = Receiver(model, slots, files, self._world, self.device)
+        Lockstep(model, self._group, self.device, receiver.require_loaded)
+        model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
+        return model
+
+    def tokenizer(self, **options: Any) -> Any:
+        """The tokenizer stored with the shards. `options` go to `AutoTokenizer.from_pretrained`."""
+        folder = self._files.folder
+        if not has_tokenizer(folder.names()):
+            raise ShardprepError(
+                f"{folder.label} has no tokenizer. Split again with --tokenizer MODEL --force."
+            )
+        options["trust_remote_code"] = False
+        return transformers.AutoTokenizer.from_pretrained(folder.folder, **options)
+
+    def _agree_on_dtype(self, wanted: str | None) -> torch.dtype:
+        code = wanted or self._files.manifest.dtype
+        usable = TORCH_TYPES[code] in deepspeed.get_accelerator().supported_dtypes()
+        votes = self._world.gather((code, usable))
+        if len({code for code, _ in votes}) > 1:
+            raise ShardprepError(
+                "The ranks asked for different dtypes. Give them all the same one."
+            )
+        if all(usable for _, usable in votes):
+            return TORCH_TYPES[code]
+        if wanted:
+            raise ShardprepError(f"This device can't run {NAMES[code]}. Use float32 instead.")
+        if self._world.rank == 0:
+            say(f"This device can't run {NAMES[code]}, so the weights are loaded as float32.")
+        return torch.float32
+
+
+def load(
+    path: StrPath,
+    *,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: StrPath | None = None,
+    attn_implementation: str | None = None,
+    verify: bool = False,
+) -> Any:
+    """Load this rank's share and return DeepSpeed's `InferenceEngine`. Call it on every rank.
+
+    `engine.module` is the transformers model. `verify` also checks every checksum on the way.
+    """
+    shards = Shards(
+        path,
+        dtype=dtype,
+        revision=revision,
+        token=token,
+        cache_dir=cache_dir,
+        attn_implementation=attn_implementation,
+    )
+    return engine_of(shards, verify)
+
+
+def engine_of(shards: Shards, verify: bool = False) -> Any:
+    model = shards.empty_model()
+    with shards._world.together():
+        if verify:
+            shards._files.check_small_files()
+        read_parts(getattr(model, RECEIVER), shards._files, shards.rank, verify)
+    return deepspeed.init_inference(model, **shards.options)
+
+
+def _whole_only(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ShardprepError(
+        "This model holds one rank's share, so it can't be saved or resized. For an ordinary "
+        "checkpoint, run `shardprep merge SHARDS --output DIR`."
+    )

@@ -1,0 +1,1 @@
+"""From a model folder or Hub repo to tensors. Nothing here knows of families or torch."""

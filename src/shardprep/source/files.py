@@ -1,0 +1,123 @@
+"""Files that are read by byte range."""
+
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from shardprep.errors import ShardprepError
+
+LONGEST_SKIP = 2**16  # a shorter gap is cheaper to read through than to ask around
+
+
+class Extent(NamedTuple):
+    file: "File"
+    start: int
+    stop: int
+
+
+class Stream(ABC):
+    """Reads forwards, up to `stop`."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        self.position, self.stop = start, stop
+
+    @abstractmethod
+    def read_at(self, offset: int, buffer: memoryview) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class File(ABC):
+    def __init__(self, name: str, size: int) -> None:
+        self.name, self.size = name, size
+        self._run = threading.local()
+
+    @abstractmethod
+    def _open(self, start: int, stop: int) -> Stream: ...
+
+    def stamp(self) -> str:
+        """Changes whenever the contents may have."""
+        return f"{self.name} {self.size}"
+
+    def gather(self, start: int, stop: int) -> None:  # noqa: B027 (optional)
+        """A hint that this range will be read in many small pieces, at scattered times."""
+
+    @contextmanager
+    def run(self, start: int, stop: int) -> Iterator[None]:
+        """Let this thread's consecutive reads inside the range share one stream."""
+        with closing(self._open(start, min(stop, self.size))) as stream:
+            self._run.stream = stream
+            try:
+                yield
+            finally:
+                self._run.stream = None
+
+    @contextmanager
+    def stream(self, start: int, stop: int) -> Iterator[Stream]:
+        if stop > self.size:
+            raise truncated(self.name)
+        shared: Stream | None = getattr(self._run, "stream", None)
+        if shared and 0 <= start - shared.position <= LONGEST_SKIP and stop <= shared.stop:
+            yield shared
+        else:
+            with closing(self._open(start, stop)) as stream:
+                yield stream
+
+    def read(self, start: int, count: int) -> bytes:
+        with self.stream(start, start + count) as stream:
+            buffer = bytearray(count)
+            stream.read_at(start, memoryview(buffer))
+        return bytes(buffer)
+
+
+class LocalFile(File):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), path.stat().st_size)
+        self.path = path
+
+    def stamp(self) -> str:
+        status = self.path.stat()
+        return f"{self.path.name} {status.st_size} {status.st_mtime_ns}"
+
+    def _open(self, start: int, stop: int) -> Stream:
+        return _LocalStream(self.path, start, stop)
+
+
+class _LocalStream(Stream):
+    def __init__(self, path: Path, start: int, stop: int) -> None:
+        super().__init__(start, stop)
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+
+    def read_at(self, offset: int, buffer: memoryview) -> None:
+        self.position = offset + len(buffer)
+        while buffer:
+            count = os.preadv(self._descriptor, [buffer], offset)
+            if not count:
+                raise truncated(str(self._path))
+            buffer, offset = buffer[count:], offset + count
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def truncated(name: str) -> ShardprepError:
+    return ShardprepError(f"{name} is truncated. Download or copy it again.")
+
+
+def damaged(name: str, why: str) -> ShardprepError:
+    return ShardprepError(f"{name} is damaged: {why}. Download or copy it again.")
+
+
+def too_large(name: str, what: str, limit: int) -> ShardprepError:
+    return ShardprepError(
+        f"{name} is refused: {what} is over the limit of {limit:,}, far above any real model. "
+        "It is probably damaged; download or copy it again."
+    )

@@ -1,0 +1,127 @@
+"""A model's files by name, in a local folder or on the Hub."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardprep.errors import ShardprepError, UsageError
+from shardprep.source.files import File, LocalFile, too_large
+from shardprep.source.weights_file import LFS_POINTER, lfs_pointer
+
+StrPath = str | os.PathLike[str]
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
+TEMPLATES = "additional_chat_templates"
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str  # a Hub id, or a folder's last component: never a local path
+    commit: str | None = None  # set for Hub models only
+
+
+def is_inside(name: object) -> bool:
+    """Whether a name from an index or manifest stays within its folder."""
+    return (
+        isinstance(name, str)
+        and name.isprintable()
+        and not re.search(r"[\\:]", name)
+        and all(0 < len(p.encode()) < 256 and p not in (".", "..") for p in name.split("/"))
+        and len(name) < 1024
+    )
+
+
+class Repository(ABC):
+    label: str  # for messages
+    origin: Origin
+    folder: Path | None = None
+    chosen_file: str | None = None  # when the user pointed at one weights file
+    missing_advice: str | None = None  # why a file that should be there may not be
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Sorted; at least the top level and the chat templates."""
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def local_path(self, name: str) -> Path: ...
+
+    @abstractmethod
+    def fetch(self, names: list[str]) -> Path:
+        """A local folder that holds those of the files that exist."""
+
+    def size(self, name: str) -> int:
+        return self.local_path(name).stat().st_size
+
+    def file(self, name: str) -> File:
+        return LocalFile(self.local_path(name))
+
+    def read(self, name: str, limit: int) -> bytes:
+        if self.size(name) > limit:
+            raise too_large(f"{self.label}/{name}", "its size", limit)
+        data = self.local_path(name).read_bytes()
+        if data.startswith(LFS_POINTER):
+            raise lfs_pointer(f"{self.label}/{name}")
+        return data
+
+
+class Folder(Repository):
+    folder: Path
+
+    def __init__(self, path: Path) -> None:
+        if path.is_file():
+            # One file of an indexed set, like any JSON file, stands for its folder.
+            if path.suffix != ".json" and not re.search(r"-\d+-of-\d+\.\w+$", path.name):
+                self.chosen_file = path.name
+            path = path.parent
+        self.folder, self.label = path, str(path)
+        self.origin = Origin(Path(os.path.abspath(path)).name)
+        if cached := _SNAPSHOT.search(path.resolve().as_posix()):
+            self.origin = Origin(cached[1].replace("--", "/"), cached[2])
+
+    def names(self) -> list[str]:
+        templates = [f"{TEMPLATES}/{path.name}" for path in self.folder.glob(f"{TEMPLATES}/*")]
+        return sorted([*os.listdir(self.folder), *templates])
+
+    def has(self, name: str) -> bool:
+        return is_inside(name) and (self.folder / name).is_file()
+
+    def local_path(self, name: str) -> Path:
+        return self.folder / name
+
+    def fetch(self, names: list[str]) -> Path:
+        return self.folder
+
+
+def open_repository(
+    location: StrPath,
+    markers: tuple[str, ...],
+    revision: str | None = None,
+    *,
+    token: str | bool | None = None,
+    cache: StrPath | None = None,
+    pinned: str | None = None,
+    download: bool = False,
+) -> Repository:
+    """A folder if there is one, else a Hub repo.
+
+    `markers` are small files that it probably has. `pinned` is the commit that another process
+    has found `revision` to be.
+    """
+    path = Path(location).expanduser()
+    if str(location) and path.exists():
+        if revision is not None:
+            raise UsageError(f"A revision applies to Hub repos, and {path} is local. Leave it out.")
+        return Folder(path)
+    if not isinstance(location, str) or not HUB_ID.fullmatch(location):
+        raise ShardprepError(
+            f"{location} does not exist. Give a folder, or a Hub id such as facebook/opt-13b."
+        )
+    from shardprep.hub.repository import HubRepository  # the Hub client is slow to import
+
+    return HubRepository(location, markers, revision, pinned, token, cache, download)

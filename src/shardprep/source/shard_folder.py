@@ -1,0 +1,77 @@
+"""A shard folder as a source: each tensor is put back together, block by block."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import numpy as np
+
+from shardprep.dtypes import NUMPY, WIDTH, Array, raw_bytes
+from shardprep.errors import ShardprepError
+from shardprep.folder.checks import check_size
+from shardprep.folder.checksums import block_hash, tensor_checksum
+from shardprep.folder.layout import DEFAULT, lay_out_part
+from shardprep.folder.manifest import Manifest
+from shardprep.planner import Entry
+from shardprep.source.checkpoint import Checkpoint
+from shardprep.source.files import Extent, File
+from shardprep.source.repository import Repository
+from shardprep.tensor import Tensor
+
+
+class Gathered(Tensor):
+    """Checked as it is read, so that damage is never written out under a fresh checksum."""
+
+    def __init__(self, entry: Entry, checksum: str, places: list[tuple[File, int]]) -> None:
+        self._pieces = entry.pieces(len(places))
+        self._name, self._checksum, self._places = entry.name, checksum, places
+        file, start = places[0]
+        stop = start + self._pieces.sizes[0] * WIDTH[entry.dtype]
+        super().__init__(entry.dtype, entry.shape, Extent(file, start, stop))
+
+    def blocks(self, first: int = 0) -> Iterator[Array]:
+        pieces, width = self._pieces, WIDTH[self.dtype]
+        hashes = np.empty((pieces.blocks, len(self._places)), "<u8")
+        scratch = np.empty(min(self.step, self.rows) * self.width, NUMPY[self.dtype])
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(file.stream(start, start + size * width))
+                for (file, start), size in zip(self._places, pieces.sizes, strict=True)
+            ]
+            # The checksum covers the whole tensor, so even a resumed read begins at its start.
+            for block, (_, rows) in enumerate(self.buffers(0)):
+                for rank, (_, start) in enumerate(self._places):
+                    begin, end = pieces.offset(rank, block), pieces.offset(rank, block + 1)
+                    piece = scratch[: end - begin]
+                    if end > begin:
+                        streams[rank].read_at(start + begin * width, raw_bytes(piece))
+                        pieces.put(rank, block, piece, rows)
+                    hashes[block, rank] = block_hash(raw_bytes(piece))
+                if block == pieces.blocks - 1 and tensor_checksum(hashes) != self._checksum:
+                    raise ShardprepError(
+                        f"The shards of {self._name} fail their checksum. `shardprep verify` "
+                        "names the damaged file; copy or download that one again."
+                    )
+                if block >= first:
+                    yield rows
+
+
+def read_shard_folder(repository: Repository, manifest: Manifest) -> Checkpoint:
+    plan = manifest.plan
+    if plan.layout is not DEFAULT:
+        raise ShardprepError(
+            f"{repository.label} is in the kernel layout, which only DeepSpeed's kernels read. "
+            f"Start from its source, {manifest.origin.name}."
+        )
+    files: list[File] = []
+    places: list[list[tuple[File, int]]] = [[] for _ in plan.entries]
+    for rank in range(plan.tp):
+        for index in range(len(plan.parts)):
+            part = lay_out_part(plan, rank, index)
+            files.append(check_size(repository, part.name, part.size))
+            for entry, offset in part.offsets.items():
+                places[entry].append((files[-1], offset))
+    tensors: dict[str, Tensor] = {
+        entry.name: Gathered(entry, checksum, place)
+        for entry, checksum, place in zip(plan.entries, manifest.checksums, places, strict=True)
+    }
+    return Checkpoint(tensors, files, manifest)

@@ -1,0 +1,1 @@
+"""Tensors computed from other tensors as they stream."""

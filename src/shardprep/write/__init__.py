@@ -1,0 +1,1 @@
+"""Runs a plan: threads, checksums and the resume journal. Knows nothing of families."""

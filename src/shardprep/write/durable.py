@@ -1,0 +1,33 @@
+"""Writes that survive a power cut."""
+
+import os
+from pathlib import Path
+
+TEMPORARY = "shardprep.tmp"
+
+
+def sync(path: Path) -> None:
+    """Flush a file or a folder's listing, whichever descriptor wrote to it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        count = os.pwrite(descriptor, view, offset)
+        view, offset = view[count:], offset + count
+
+
+def write_atomically(folder: Path, name: str, data: bytes) -> None:
+    """The file is either absent or whole."""
+    temporary, path = folder / TEMPORARY, folder / name
+    temporary.unlink(missing_ok=True)
+    temporary.write_bytes(data)
+    sync(temporary)
+    path.parent.mkdir(exist_ok=True)
+    temporary.replace(path)
+    sync(path.parent)

@@ -1,0 +1,81 @@
+"""One resumable write of a plan into a folder, as both split and merge need it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from shardprep.errors import ShardprepError
+from shardprep.folder.checksums import file_checksum
+from shardprep.folder.layout import part_names
+from shardprep.folder.manifest import FileRecord
+from shardprep.messages import say
+from shardprep.planner import Plan
+from shardprep.source.files import File
+from shardprep.tensor import Tensor
+from shardprep.write.durable import write_atomically
+from shardprep.write.journal import Claim
+from shardprep.write.output import Output, locked_output
+from shardprep.write.parts import PartWriter
+
+
+@dataclass(frozen=True)
+class Written:
+    output: Output
+    parts: dict[str, FileRecord]
+    checksums: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    tensors: Sequence[Tensor]
+    source_files: Sequence[File]
+    small_files: dict[str, bytes]
+    settings: str  # whatever else decides the bytes
+
+    def __post_init__(self) -> None:
+        for entry, tensor in zip(self.plan.entries, self.tensors, strict=True):
+            assert (entry.dtype, entry.shape) == (tensor.dtype, tensor.shape), entry.name
+
+    def recipe(self) -> str:
+        """Equal for two runs only if they write the same bytes."""
+        plan = self.plan
+        small = {name: file_checksum(data) for name, data in self.small_files.items()}
+        stamps = [file.stamp() for file in self.source_files]
+        recipe = xxhash.xxh3_128(
+            ascii((self.settings, plan.tp, plan.parts, small, stamps)).encode()
+        )
+        for entry in plan.entries:
+            recipe.update(ascii(entry[:3]).encode())
+        recipe.update(ascii(list(dict.fromkeys(entry.cut for entry in plan.entries))).encode())
+        return recipe.hexdigest()
+
+    @contextmanager
+    def writing(
+        self, folder: Path, sources: list[Path], force: bool, action: str, later: Sequence[str] = ()
+    ) -> Iterator[Written | None]:
+        """Write the parts and small files, and hold the folder while the caller finishes it.
+
+        `later` are the files that the caller will add. Yields None if there is nothing to do.
+        """
+        claim = Claim(self.recipe(), [*self.small_files, *part_names(self.plan), *later])
+        with locked_output(folder, claim, sources) as output:
+            if not force and output.is_finished():
+                yield None
+                return
+            writer = PartWriter(folder, self.plan)
+            sizes = writer.sizes | {name: len(data) for name, data in self.small_files.items()}
+            if output.begin(sizes, force):
+                say(f"Resuming the unfinished work in {folder}.")
+            parts = writer.write(self.tensors, claim, action)
+            if self.recipe() != claim.recipe:
+                raise ShardprepError(
+                    "The source changed while it was being read. Wait until whatever writes it "
+                    "has finished, then run this again with --force."
+                )
+            for name, data in self.small_files.items():
+                write_atomically(folder, name, data)
+            yield Written(output, parts, writer.hashes.checksums())

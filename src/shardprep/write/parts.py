@@ -1,0 +1,129 @@
+"""Fills the part files, flushing and journalling behind the threads that write."""
+
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from shardprep.folder.checksums import DIGEST_BYTES, part_digest
+from shardprep.folder.layout import lay_out_part, part_name
+from shardprep.folder.manifest import FileRecord
+from shardprep.planner import Plan
+from shardprep.tensor import Tensor
+from shardprep.views.transposed import SPILL_FOLDER
+from shardprep.write.durable import sync, write_at
+from shardprep.write.journal import Claim, Journal
+from shardprep.write.stream import Hashes, Put, Sink, stream
+
+FLUSH_EVERY = 2**27  # bytes: the disk works while the threads do
+MOST_AT_RISK = 900_000_000  # writers wait here, so a crash never costs a gigabyte
+
+
+class PartWriter(Sink):
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self._folder, self._plan = folder, plan
+        self._journal = Journal(folder)
+        self.hashes = Hashes(plan)
+        self._part_of = [part for part, entries in enumerate(plan.parts) for _ in entries]
+        self._paths = [
+            [folder / part_name(plan, rank, part) for rank in range(plan.tp)]
+            for part in range(len(plan.parts))
+        ]
+        self._offsets = np.zeros((len(plan.entries), plan.tp), np.int64)
+        self.sizes: dict[str, int] = {}
+        for rank, index in self._all_parts():
+            part = lay_out_part(plan, rank, index)
+            self._offsets[list(part.offsets), rank] = list(part.offsets.values())
+            self.sizes[part.name] = part.size
+
+        self._changed = threading.Condition()
+        self._waiting: list[tuple[int, int, int]] = []  # part, block number, bytes
+        self._at_risk = 0
+        self._writing = True
+        self._failure: Exception | None = None
+
+    def write(self, tensors: Sequence[Tensor], claim: Claim, action: str) -> dict[str, FileRecord]:
+        self._create_or_resume(claim)
+        flusher = threading.Thread(target=self._flush_until_done, daemon=True)
+        flusher.start()
+        spill = SPILL_FOLDER.set(self._folder)
+        try:
+            stream(self._plan, tensors, self.hashes, self, action)
+        finally:
+            SPILL_FOLDER.reset(spill)
+            with self._changed:
+                self._writing = False
+                self._changed.notify_all()
+            flusher.join()
+        if self._failure:
+            raise self._failure
+        return dict(self._seal(rank, part) for rank, part in self._all_parts())
+
+    @contextmanager
+    def open(self, entry: int) -> Iterator[Put]:
+        starts = self._offsets[entry].tolist()
+        with ExitStack() as stack:
+            descriptors = []
+            for path in self._paths[self._part_of[entry]]:
+                descriptors.append(os.open(path, os.O_WRONLY))
+                stack.callback(os.close, descriptors[-1])
+            yield lambda rank, at, data: write_at(descriptors[rank], data, starts[rank] + at)
+
+    def finished(self, entry: int, block: int, size: int) -> None:
+        with self._changed:
+            self._waiting.append((self._part_of[entry], block, size))
+            self._at_risk += size
+            if self._at_risk >= FLUSH_EVERY:
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: self._at_risk < MOST_AT_RISK or self._failure)
+        if self._failure:
+            raise self._failure
+
+    def _all_parts(self) -> Iterator[tuple[int, int]]:
+        return ((r, p) for r in range(self._plan.tp) for p in range(len(self._plan.parts)))
+
+    def _create_or_resume(self, claim: Claim) -> None:
+        paths = {self._folder / name: size for name, size in self.sizes.items()}
+        if all(path.is_file() and path.stat().st_size == size for path, size in paths.items()):
+            self._journal.replay(self.hashes)
+            return
+        self._journal.begin(claim)  # whatever it recorded is no longer all there
+        for path, size in paths.items():
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as file:
+                file.truncate(size)
+        for folder in {self._folder, *(path.parent for path in paths)}:
+            sync(folder)
+
+    def _flush_until_done(self) -> None:
+        writing = True
+        while writing:
+            with self._changed:
+                self._changed.wait_for(lambda: self._at_risk >= FLUSH_EVERY or not self._writing, 5)
+                batch, self._waiting, writing = self._waiting, [], self._writing
+            try:
+                for part in {part for part, _, _ in batch}:
+                    for path in self._paths[part]:
+                        sync(path)
+                if batch:
+                    self._journal.append([block for _, block, _ in batch], self.hashes)
+            except Exception as error:
+                self._failure, writing = error, False
+            with self._changed:
+                self._at_risk -= sum(size for _, _, size in batch)
+                self._changed.notify_all()
+
+    def _seal(self, rank: int, index: int) -> tuple[str, FileRecord]:
+        """The header goes in last, so that nothing can open a part that is not finished."""
+        part = lay_out_part(self._plan, rank, index)
+        hashes = (self.hashes.of_entry(entry)[:, rank] for entry in self._plan.parts[index])
+        digest = part_digest(part.header, hashes)
+        with self._paths[index][rank].open("r+b", buffering=0) as file:
+            if self._plan.layout.has_digest:
+                write_at(file.fileno(), digest, part.size - DIGEST_BYTES)
+            write_at(file.fileno(), part.header, 0)
+            os.fsync(file.fileno())
+        return part.name, FileRecord(part.size, digest.hex())

@@ -1,0 +1,119 @@
+"""Reads each tensor once, cuts its blocks for the ranks, and hashes every piece."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from shardprep.dtypes import WIDTH, Array, raw_bytes
+from shardprep.folder.checksums import block_hash, tensor_checksum
+from shardprep.messages import byte_progress
+from shardprep.planner import Plan
+from shardprep.source.files import LONGEST_SKIP, Extent
+from shardprep.tensor import Tensor
+from shardprep.write.workers import Workers, thread_count
+
+# For one entry: a function from rank, byte offset in the rank's share and data, to nothing.
+Put = Callable[[int, int, memoryview], None]
+
+
+class Hashes:
+    """The hash of every rank's piece of every block, with blocks numbered through the plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        counts = (entry.pieces(plan.tp).blocks for entry in plan.entries)
+        self.first_block = list(accumulate(counts, initial=0))
+        self.table = np.zeros((self.first_block[-1], plan.tp), "<u8")
+        self.done = np.zeros(self.first_block[-1], bool)
+
+    def blocks_of(self, entry: int) -> slice:
+        return slice(self.first_block[entry], self.first_block[entry + 1])
+
+    def of_entry(self, entry: int) -> Array:
+        return self.table[self.blocks_of(entry)]
+
+    def checksums(self) -> tuple[str, ...]:
+        return tuple(tensor_checksum(self.of_entry(i)) for i in range(len(self.first_block) - 1))
+
+
+class Sink:
+    """Takes the pieces. This one drops them, for a pass that wants only their hashes."""
+
+    def open(self, entry: int) -> AbstractContextManager[Put]:
+        return nullcontext(lambda rank, offset, data: None)
+
+    def finished(self, entry: int, block: int, size: int) -> None:
+        """Every rank's piece of a block has been put."""
+
+
+@dataclass
+class _Run:
+    """Tensors that lie side by side in one file, for one thread and one HTTP request."""
+
+    extent: Extent
+    starts: list[tuple[int, int]]  # entry, and its first block that is still to do
+
+
+def stream(plan: Plan, tensors: Sequence[Tensor], hashes: Hashes, sink: Sink, action: str) -> None:
+    starts, left = [], 0
+    for index, tensor in enumerate(tensors):
+        done = hashes.done[hashes.blocks_of(index)]
+        if not done.all():
+            starts.append((index, first := int(done.argmin())))
+            left += (tensor.rows - first * tensor.step) * tensor.width * WIDTH[tensor.dtype]
+    total = sum(tensor.nbytes for tensor in tensors)
+    workers: Workers[_Run] = Workers(thread_count())
+
+    def copy_tensor(index: int, first: int) -> None:
+        pieces, width = plan.entries[index].pieces(plan.tp), WIDTH[tensors[index].dtype]
+        scratch = None
+        with sink.open(index) as put:
+            for block, rows in enumerate(tensors[index].blocks(first), first):
+                workers.check()
+                scratch = np.empty_like(rows) if scratch is None else scratch
+                number, size = hashes.first_block[index] + block, 0
+                for rank in range(plan.tp):
+                    data = raw_bytes(pieces.take(rank, block, rows, scratch))
+                    hashes.table[number, rank] = block_hash(data)
+                    if data:
+                        put(rank, pieces.offset(rank, block) * width, data)
+                        size += len(data)
+                sink.finished(index, number, max(size, rows.nbytes))
+                advance(rows.nbytes)
+
+    def copy_run(run: _Run) -> None:
+        file, start, stop = run.extent
+        # A tensor that resumes partway starts a range of its own.
+        with nullcontext() if run.starts[0][1] else file.run(start, stop):
+            for index, first in run.starts:
+                copy_tensor(index, first)
+
+    with byte_progress(action, total, total - left) as advance:
+        workers.run(copy_run, _runs(tensors, starts, longest=min(max(left // 32, 2**23), 2**28)))
+
+
+def _runs(tensors: Sequence[Tensor], starts: list[tuple[int, int]], longest: int) -> Iterator[_Run]:
+    def extent_of(index: int) -> Extent:
+        extent = tensors[index].extent
+        assert extent is not None
+        return extent
+
+    run = None
+    for index, first in sorted(
+        starts, key=lambda s: (extent_of(s[0]).file.name, extent_of(s[0])[1])
+    ):
+        file, start, stop = extent = extent_of(index)
+        if run and run.extent.file is file and not first and not run.starts[0][1]:
+            same_data = extent == extent_of(run.starts[-1][0])
+            adjacent = start - run.extent.stop <= LONGEST_SKIP // 16
+            if same_data or (adjacent and stop - run.extent.start <= longest):
+                run.extent = Extent(file, run.extent.start, max(stop, run.extent.stop))
+                run.starts.append((index, first))
+                continue
+        if run:
+            yield run
+        run = _Run(extent, [(index, first)])
+    if run:
+        yield run

@@ -1,0 +1,35 @@
+from functools import cache
+
+import pytest
+
+import shardprep
+from support.models import save_model
+from support.ranks import Ranks
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is a launch of n real ranks, shared by all tests."""
+    launches = {}
+    yield lambda size: launches.setdefault(size, Ranks(size))
+    for launch in launches.values():
+        launch.close()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(name)` is a generated checkpoint. Tests must not change it."""
+    return cache(lambda name, **options: save_model(tmp_path_factory.mktemp(name), name, **options))
+
+
+@pytest.fixture(scope="session")
+def tiny_shards(tiny, tmp_path_factory):
+    """`tiny_shards(name, tp)` is its shard folder. Tests must not change it."""
+
+    @cache
+    def split(name, tp, **options):
+        return shardprep.split(
+            tiny(name), tp, tmp_path_factory.mktemp(f"{name}-tp{tp}-"), **options
+        )
+
+    return split
