@@ -1,8 +1,10 @@
+from contextlib import closing
 from functools import cache
 
 import pytest
 
 import shardprep
+from support.hub import Hub
 from support.models import save_model
 from support.ranks import Ranks
 
@@ -33,3 +35,17 @@ def tiny_shards(tiny, tmp_path_factory):
         )
 
     return split
+
+
+@pytest.fixture
+def hub():
+    with closing(Hub()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def larger(tmp_path_factory):
+    """A 100 MB checkpoint whose tensors span several blocks, and its shards at tp=3."""
+    sizes = {"hidden_size": 512, "intermediate_size": 4500, "vocab_size": 10007}
+    source = save_model(tmp_path_factory.mktemp("larger"), "llama", **sizes)
+    return source, shardprep.split(source, 3, tmp_path_factory.mktemp("larger-tp3-"))

@@ -97,7 +97,7 @@ def outputs_of(route, shards, generate=True, **options):
     return logits_of(model), tokens_of(model) if generate else None
 
 
-def _share_the_gpu():
+def share_the_gpu():
     """NCCL refuses several ranks on one GPU, and DeepSpeed's peer-to-peer path stalls there."""
     import torch
 
@@ -111,7 +111,7 @@ def _share_the_gpu():
 
 
 def _serve(address):
-    _share_the_gpu()
+    share_the_gpu()
     from shardprep import ShardprepError, Shards  # noqa: F401 (loads the runtime)
 
     with socket.socket(socket.AF_UNIX) as client:

@@ -1,0 +1,110 @@
+"""Runs a function in fresh ranks. The imports are done beforehand, and never timed."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import threading
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that importing leaves CUDA free to fork
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "transformers.models.opt.modeling_opt"])
+
+
+def in_ranks(count, function, *args):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with ProcessPoolExecutor(count, _CONTEXT, max_tasks_per_child=1) as pool:
+        futures = [pool.submit(_rank, rank, count, port, function, args) for rank in range(count)]
+        return [pickle.loads(future.result()) for future in futures]
+
+
+def _rank(rank, count, port, function, args):
+    gpus = torch.cuda.device_count()
+    own_gpu = gpus >= count
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(count),
+        LOCAL_WORLD_SIZE=str(count),
+        LOCAL_RANK=str(rank if own_gpu or not gpus else 0),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        GLOO_SOCKET_IFNAME="lo",
+    )
+    for descriptor in (1, 2):  # DeepSpeed's logs and progress bars
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    torch.set_num_threads(max(1, os.cpu_count() // count))
+    import deepspeed
+
+    import shardprep.runtime.shards  # noqa: F401
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.zeros(1, device="cuda")
+    if gpus and not own_gpu:  # NCCL and DeepSpeed's peer-to-peer path both need a GPU per rank
+        from deepspeed.comm import custom_collective
+
+        custom_collective._state["failed"] = True
+    deepspeed.init_distributed("nccl" if own_gpu else "gloo")
+    torch.distributed.barrier()
+    result = pickle.dumps(function(*args))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    return result
+
+
+class HostMemory:
+    """The growth of this process's private memory, in GB, sampled while the block runs."""
+
+    def __enter__(self):
+        self._start = self._peak = self._private()
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error):
+        self._done.set()
+        self._thread.join()
+        self.growth = (max(self._peak, self._private()) - self._start) / 1e9
+
+    def _watch(self):
+        while not self._done.wait(0.02):
+            self._peak = max(self._peak, self._private())
+
+    @staticmethod
+    def _private():
+        with open("/proc/self/status") as status:
+            lines = [line.split() for line in status if line.startswith(("RssAnon", "RssShmem"))]
+        return sum(1024 * int(line[1]) for line in lines)
+
+
+def prompt(device):
+    return torch.randint(4, 30000, (1, 16), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model(prompt(model.device)).logits.float().cpu()
+
+
+def plain_logits(source, dtype):
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    return logits_of(model.cuda() if torch.cuda.is_available() else model)
+
+
+def shard_logits(shards, dtype):
+    import shardprep
+
+    return logits_of(shardprep.load(shards, dtype=dtype).module)
+
+
+def error_of(logits, expected):
+    return float((logits - expected).norm() / expected.norm())

@@ -1,0 +1,110 @@
+"""Random checkpoints with real models' shapes, written a file at a time."""
+
+import json
+import math
+from functools import cache
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from shardprep import families
+from shardprep.axes import shape_of
+
+_FILE_BYTES = 2 * 10**9
+
+
+def opt_13b(layers):
+    return transformers.OPTConfig(
+        hidden_size=5120,
+        ffn_dim=20480,
+        num_attention_heads=40,
+        num_hidden_layers=layers,
+        architectures=["OPTForCausalLM"],
+        dtype="float16",
+    )
+
+
+def qwen3_30b_a3b(layers):
+    """384 expert tensors of 3 MB in each layer."""
+    return transformers.Qwen3MoeConfig(num_hidden_layers=layers, head_dim=128, dtype="float16")
+
+
+def gpt_oss_20b(layers):
+    return transformers.GptOssConfig(num_hidden_layers=layers, num_local_experts=32)
+
+
+@cache
+def _noise():
+    return (0.02 * torch.randn(2**24 + 43, generator=torch.Generator().manual_seed(0))).half()
+
+
+def random_tensor(name, shape, index):
+    """A rotation of one pool of noise: drawing billions of numbers would take minutes."""
+    count, pool = math.prod(shape), _noise()
+    start = index * 104729 % (len(pool) // 2)
+    values = pool[start:].repeat(-(-count // (len(pool) - start)))[:count].view(shape).clone()
+    return values + 1 if "norm.weight" in name else values
+
+
+def as_fp8(name, tensor):
+    if tensor.ndim < 2 or ".layers." not in name:
+        return {name: tensor}
+    scales = torch.full([-(-size // 128) for size in tensor.shape], 2.0**-12)
+    return {name: (tensor * 2**11).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+
+def as_mxfp4(name, tensor):
+    if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        return {name: tensor.bfloat16()}
+    shape = (len(tensor), tensor.shape[2], tensor.shape[1] // 32)
+    blocks = tensor.view(torch.uint8).flatten()[: 16 * math.prod(shape)].view(*shape, 16).clone()
+    return {f"{name}_blocks": blocks, f"{name}_scales": torch.full(shape, 120, dtype=torch.uint8)}
+
+
+def generate(folder, config, form="safetensors", encode=None):
+    """`bin` is facebook/opt-13b's form: zip files, keys without `model.`, and no lm_head."""
+    if (folder / "config.json").exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    blueprint = families.describe(config.to_dict())
+    stem = "model" if form == "safetensors" else "pytorch_model"
+    weight_map, pending = {}, {}
+
+    def flush():
+        name = f"{stem}-{len(set(weight_map.values())):05}.{form}"
+        if form == "safetensors":
+            save_file(pending, folder / name, {"format": "pt"})
+        else:
+            torch.save(pending, folder / name)
+        weight_map.update(dict.fromkeys(pending, name))
+        pending.clear()
+
+    for index, (name, weight) in enumerate(blueprint.weights.items()):
+        if name not in blueprint.tied:
+            if sum(tensor.nbytes for tensor in pending.values()) > _FILE_BYTES:
+                flush()
+            tensor = random_tensor(name, shape_of(weight.axes), index)
+            name = name if form == "safetensors" else name.removeprefix("model.")
+            pending.update(encode(name, tensor) if encode else {name: tensor})
+    flush()
+    index = {"metadata": {}, "weight_map": weight_map}
+    (folder / f"{stem}.{form}.index.json").write_text(json.dumps(index))
+    config.save_pretrained(folder)
+    return folder
+
+
+def generate_lora(folder, config, rank=16):
+    folder.mkdir(exist_ok=True)
+    factors = {}
+    for index, (name, weight) in enumerate(families.describe(config.to_dict()).weights.items()):
+        if weight.output_axis is not None:
+            (outputs, inputs), stem = shape_of(weight.axes), name.removesuffix(".weight")
+            for kind, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                factors[f"base_model.model.{stem}.lora_{kind}.weight"] = random_tensor(
+                    "", shape, index
+                )
+    save_file(factors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder

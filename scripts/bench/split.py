@@ -1,0 +1,127 @@
+"""split, verify and merge against `cp -r` and a plain read, round by round in one run."""
+
+import re
+import shutil
+import statistics
+import sys
+from collections import defaultdict
+
+import torch
+
+from bench import launch, models
+from bench.measure import SHARDPREP, evict, print_table, read_all, set_cache, size_of, spread, timed
+
+COPY = "cp -r, sync"
+_RIGHT = 0.05  # bfloat16's own error is about 0.01, and a wrong cut gives 0.3 or more
+
+
+def contenders(work, layers):
+    """Label -> a function that makes the source, and the options of its split."""
+    opt = models.opt_13b(layers)
+
+    def plain():
+        return models.generate(work / f"opt-{layers}", opt)
+
+    def other(name, config, **options):
+        return lambda: models.generate(work / f"{name}-{layers}", config, **options)
+
+    lora, bfloat16 = models.generate_lora(work / "lora", opt), ["--dtype", "bfloat16"]
+    return {
+        "split": (plain, []),
+        "split from .bin": (other("bin", opt, form="bin"), []),
+        "split, tp=8": (plain, ["--tp", 8]),
+        "split, mixture, tp=8": (other("moe", models.qwen3_30b_a3b(layers // 2)), ["--tp", 8]),
+        "split --dtype bfloat16": (plain, bfloat16),
+        "split --quantize int8": (plain, ["--quantize", "int8"]),
+        "split --layout kernel": (plain, ["--layout", "kernel"]),
+        "split --adapter": (plain, ["--adapter", lora]),
+        "split from FP8": (other("fp8", opt, encode=models.as_fp8), bfloat16),
+        "split from MXFP4": (
+            other("mxfp4", models.gpt_oss_20b(max(1, layers // 3)), encode=models.as_mxfp4),
+            bfloat16,
+        ),
+    }
+
+
+def main(options):
+    layers, output = options.layers or 12, options.work / "output"
+    source = models.generate(options.work / f"opt-{layers}", models.opt_13b(layers))
+    shards = options.work / "shards"
+    timed([*SHARDPREP, "split", "--model", source, "--tp", 4, "--output", shards, "--force"])
+    commands = {COPY: (source, ["cp", "-r", source, output])}
+    for label, (make, extra) in contenders(options.work, layers).items():
+        if re.search(options.only, label):
+            split = [*SHARDPREP, "split", "--model", make(), "--tp", 4, "--output", output]
+            commands[label] = make(), [*split, *extra]
+    if re.search(options.only, "merge"):
+        commands["merge"] = shards, [*SHARDPREP, "merge", shards, "--output", output]
+
+    for cache in ("warm", "cold"):
+        runs, sizes = defaultdict(list), {}
+        for _ in range(options.repeats):
+            for label, (folder, command) in commands.items():
+                shutil.rmtree(output, ignore_errors=True)
+                for other in {other for other, _ in commands.values()} - {folder}:
+                    evict(other)
+                set_cache(folder, cache)
+                runs[label].append(timed(command))
+                sizes[label] = size_of(folder), size_of(output)
+        _report(f"{cache.capitalize()} page cache", runs, sizes)
+    shutil.rmtree(output)
+    if re.search(options.only, "verify"):
+        _verify(shards, options.repeats)
+    if re.search(options.only, "logits"):
+        _check_logits(source, commands, output)
+    shutil.rmtree(shards)
+
+
+def _report(title, runs, sizes):
+    def per_byte(label):
+        """Of the larger side: dequantizing writes more than it reads, and int8 less."""
+        return statistics.median(seconds for seconds, _ in runs[label]) / max(sizes[label])
+
+    rows = [
+        [
+            label,
+            "{:.2f} / {:.2f}".format(*(size / 1e9 for size in sizes[label])),
+            spread([seconds for seconds, _ in results]),
+            f"{1e-9 / per_byte(label):.2f}",
+            f"{per_byte(label) / per_byte(COPY):.2f}",
+            f"{max(memory for _, memory in results):.0f}",
+        ]
+        for label, results in runs.items()
+    ]
+    print_table(title, ["", "GB in / out", "seconds", "GB/s", "time over cp's", "peak MB"], rows)
+
+
+def _verify(shards, repeats):
+    reads, checks = [], []
+    for _ in range(repeats):
+        evict(shards)
+        reads.append(read_all(shards))
+        evict(shards)
+        checks.append(timed([*SHARDPREP, "verify", shards])[0])
+    helps = [timed([*SHARDPREP, "--help"])[0] for _ in range(3 * repeats)]
+    ratio = statistics.median(checks) / statistics.median(reads)
+    rows = [
+        ["plain read, 4 threads, cold", spread(reads), "1.00"],
+        ["verify, cold", spread(checks), f"{ratio:.2f}"],
+        ["--help", spread(helps), ""],
+    ]
+    print_table("Reading", ["", "seconds", "ratio"], rows)
+
+
+def _check_logits(source, commands, output):
+    (expected,) = launch.in_ranks(1, launch.plain_logits, source, torch.bfloat16)
+    rows = []
+    for label, (folder, command) in commands.items():
+        comparable = folder.name.startswith(("opt-", "bin-")) and label.startswith("split")
+        if comparable and not re.search("kernel|adapter", label):
+            timed(command)
+            ranks = 8 if "tp=8" in label else 4
+            logits = launch.in_ranks(ranks, launch.shard_logits, output, torch.bfloat16)
+            rows.append([label, round(max(launch.error_of(x, expected) for x in logits), 4)])
+            shutil.rmtree(output)
+    print_table("Logits against plain transformers, in bfloat16", ["", "relative error"], rows)
+    if not all(error < _RIGHT for _, error in rows):
+        sys.exit("Some logits are wrong.")
