@@ -3,7 +3,7 @@
 python scripts/benchmark.py split WORK     splitting, verifying and merging, against cp
 python scripts/benchmark.py scale WORK     memory at 2.5 and 25 GB; planning 100,000 tensors
 python scripts/benchmark.py peers WORK     other ways to make per-rank files
-python scripts/benchmark.py cap WORK       host memory while four CPU ranks load with a cast
+python scripts/benchmark.py cast WORK      host memory while four CPU ranks load with a cast
 python scripts/benchmark.py load WORK      loading and decoding on a GPU
 python scripts/benchmark.py kernels WORK   the candidates for the int8 product, on a GPU
 
@@ -18,7 +18,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suite", choices=["split", "scale", "peers", "cap", "load", "kernels"])
+    parser.add_argument("suite", choices=["split", "scale", "peers", "cast", "load", "kernels"])
     parser.add_argument("work", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--layers", type=int, help="of OPT-13B's shape, at 0.63 GB each")

@@ -41,6 +41,7 @@ def candidates(source):
     return bits.view(torch.float32).to(TYPES[source])
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("flush_subnormals", [False, True])
 @pytest.mark.parametrize(
     ("source", "target"), [(s, t) for s in TYPES for t in ("F16", "BF16", "F32") if s != t]

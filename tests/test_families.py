@@ -62,8 +62,17 @@ def assert_as_close_in_half(launch, source, shards, route, dtype):
         assert rank_types == types
 
 
-@pytest.mark.parametrize("name", TINY_CONFIGS)
-@pytest.mark.parametrize("tp", [2, 3, 4])
+ON_OLDEST = {"opt", "llama", "phi3", "mixtral", "bloom", "mpt", "falcon_rw", "t5", "gemma3"}
+
+
+@pytest.mark.parametrize(
+    ("tp", "name"),
+    [
+        pytest.param(tp, name, marks=[pytest.mark.oldest] * (tp == 2 and name in ON_OLDEST))
+        for tp in (2, 3, 4)
+        for name in TINY_CONFIGS
+    ],
+)
 def test_matches_transformers(name, tp, ranks, tiny, tiny_shards):
     assert_matches(ranks(tp), tiny(name), tiny_shards(name, tp), 1e-5)
     route = ROUTES[tp % 2]

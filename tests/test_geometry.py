@@ -127,7 +127,11 @@ def test_absent_keys_mean_what_they_mean_to_transformers(name):
     """Leave out each key in turn: either it is asked for by name, or the model is the same."""
     sparse = json.loads(json.dumps(TINY_CONFIGS[name]))
     holder = sparse.get("text_config", sparse)
-    if "num_key_value_heads" in holder and name not in ("llama_odd", "deepseek_v3", "deepseek_v3_lite"):
+    if "num_key_value_heads" in holder and name not in (
+        "llama_odd",
+        "deepseek_v3",
+        "deepseek_v3_lite",
+    ):
         holder["num_attention_heads"] = 32  # so that every family's default divides it
         holder["hidden_size"] = 256
     needed = {"model_type", "attention_types", "no_rope_layers", "pad_token_id"}

@@ -101,6 +101,7 @@ def test_split_push_and_load_by_the_cards_own_snippet(hub, tiny, tmp_path):
     assert online.split() == [f"w{token}" for token in tokens] and not hub.requests
 
 
+@pytest.mark.oldest
 def test_uploads_only_what_the_manifest_lists(hub, push, tiny_shards, tmp_path):
     original = tiny_shards("llama", 2, quantize="int8")
     shards = shutil.copytree(original, tmp_path / "shards")

@@ -82,6 +82,7 @@ def test_thousands_of_small_tensors_share_requests(hub, split, tiny, tmp_path):
     assert len(read_tensors(source)) > 2400 and len(weight_requests(hub)) < 10
 
 
+@pytest.mark.oldest
 def test_broken_connections_and_errors_change_nothing(hub, split, larger, tmp_path):
     hub.publish("org/model", larger[0])
     hub.interfere = faults("drop", 500, "drop", "stall", 429, "drop", 503)

@@ -68,6 +68,7 @@ def init_with(folder, model_dtype=None, **changes):
     return logits_of(deepspeed.init_inference(shards.empty_model(), **options).module)
 
 
+@pytest.mark.oldest
 def test_deepspeed_pointed_at_other_files(ranks, shards, other_tune):
     launch = ranks(2)
     assert "another rank's" in launch.refusal(init_with, shards, base_dir=str(shards / "rank-00"))

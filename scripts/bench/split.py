@@ -77,8 +77,9 @@ def main(options):
 
 def _report(title, runs, sizes):
     def per_byte(label):
-        """Of the larger side: dequantizing writes more than it reads, and int8 less."""
-        return statistics.median(seconds for seconds, _ in runs[label]) / max(sizes[label])
+        """Of the 16-bit model, which is the output when the source is quantized."""
+        size = sizes[label][label in ("split from FP8", "split from MXFP4")]
+        return statistics.median(seconds for seconds, _ in runs[label]) / size
 
     rows = [
         [

@@ -54,9 +54,11 @@ def _keep_own_alibi(module: nn.Module, mine: range, total: int) -> None:
     def narrowed(name: str, value: Any) -> Any:
         if name not in _PER_HEAD_ARGUMENTS or not isinstance(value, Tensor):
             return value
-        if name == "attention_mask":  # Falcon folds the bias in: [batch, heads, queries, keys]
-            return value[:, own] if value.ndim == 4 and value.shape[1] == total else value
-        return value.unflatten(0, (-1, total))[:, own].flatten(0, 1)  # [batch * heads, 1, keys]
+        if value.ndim == 4 and value.shape[1] == total:  # Falcon: [batch, heads, queries, keys]
+            return value[:, own]
+        if value.ndim == 3:  # BLOOM and MPT: [batch * heads, 1, keys]
+            return value.unflatten(0, (-1, total))[:, own].flatten(0, 1)
+        return value
 
     def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return tuple(map(narrowed, names, args)), {k: narrowed(k, v) for k, v in kwargs.items()}

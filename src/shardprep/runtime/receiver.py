@@ -6,6 +6,7 @@ module whose "buffers" take those calls. `init_inference` casts the model before
 moves it to the device afterwards; both reach `_apply`, and the move installs the weights.
 """
 
+import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -62,7 +63,7 @@ class Receiver(nn.Module):
         self._body = [getattr(model, "transformer", model)]  # in a list, so it is not a child
         self._transfer: Transfer | None = None
         self._problem: ShardprepError | None = None
-        self._cast_seen = self.loaded = False
+        self._cast_seen = self._froze_objects = self.loaded = False
 
         inlets = {slot.name: partial(self._receive, slot) for slot in slots}
         for index, (part, file) in enumerate(files.parts):
@@ -95,6 +96,11 @@ class Receiver(nn.Module):
             transfer.finish()
 
     def _receive(self, slot: Slot, tensor: Tensor) -> None:
+        # DeepSpeed collects garbage after each file, which stalls the copying threads for a third
+        # of a second unless the collector skips what exists already.
+        if not self._froze_objects and not gc.get_freeze_count():
+            gc.freeze()
+            self._froze_objects = True
         # Problems wait for `_install`, where all ranks can stop together.
         if (tensor.dtype, tensor.shape) != (slot.dtype, slot.shape):
             self._problem = ShardprepError(
@@ -134,6 +140,8 @@ class Receiver(nn.Module):
         return self
 
     def _install(self) -> None:
+        if self._froze_objects:
+            gc.unfreeze()
         with self._world.together():
             self.wait()
             if self._problem:
