@@ -201,9 +201,12 @@ def eager_outputs(folder):
 
 @pytest.mark.parametrize("name", ["llama_odd", "falcon_rw", "gpt_bigcode", "phi3"])
 def test_attn_implementation(name, ranks, tiny, tiny_shards):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(
+        tiny(name), attn_implementation="eager"
+    )
     for implementation, logits in ranks(2).run(eager_outputs, tiny_shards(name, 2)):
         assert implementation == "eager"
-        assert relative_error(logits, logits_of(plain_model(tiny(name)))) < 1e-5
+        assert relative_error(logits, logits_of(plain)) < 1e-5
 
 
 def opened_files(route, folder):

@@ -11,7 +11,7 @@ import torch
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that importing leaves CUDA free to fork
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "transformers.models.opt.modeling_opt"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "transformers.models.opt.modeling_opt"])
 
 
 def in_ranks(count, function, *args):

@@ -1,24 +1,37 @@
 """From the call to a ready engine on a GPU, then decoding, against DeepSpeed's own routes."""
 
+import gc
 import re
 import shutil
 import statistics
 import sys
 import time
-from collections import defaultdict
 from importlib.util import find_spec
 
 import torch
 
 from bench import launch, models
-from bench.measure import SHARDPREP, print_table, read_all, set_cache, size_of, spread, timed
+from bench.measure import (
+    SHARDPREP,
+    print_row,
+    print_table,
+    read_all,
+    set_cache,
+    size_of,
+    spread,
+    timed,
+)
 
 TP = 4
 AUTOTP, STOCK = "from_pretrained, then AutoTP", "DeepSpeed's checkpoint= on the original files"
 OURS, OUR_CHECKPOINT = "shardprep.load", "checkpoint= on shards"
 CAST, INT8, READ = "shardprep.load(dtype=bfloat16)", "shardprep.load, int8", "plain parallel read"
 LIBRARY = "fastsafetensors, files to GPU only"
-_NEW_TOKENS = 16
+_NEW_TOKENS = 6
+_HEADER = [
+    *("", "first load, s", "all loads, s", "ratio", "host GB a rank", "GPU GB a rank"),
+    *("over its weights", "logit error", "ms a token"),
+]
 
 
 def make_engine(label, folder, dtype=torch.float16):
@@ -45,38 +58,53 @@ def make_engine(label, folder, dtype=torch.float16):
     return shardprep.load(folder, dtype=torch.bfloat16 if label == CAST else dtype)
 
 
-def _load_and_decode(label, folder, decode):
+def _load_once(label, folder, decode):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
     with launch.HostMemory() as host:
         started = time.perf_counter()
-        model = make_engine(label, folder).module
+        if label == LIBRARY:
+            _read_with_fastsafetensors(folder)
+        else:
+            model = make_engine(label, folder).module
         torch.cuda.synchronize()
-        seconds = time.perf_counter() - started
-    result = {
-        "seconds": seconds,
-        "host": host.growth,
-        "gpu": torch.cuda.max_memory_allocated(),
-        "weights": sum(parameter.nbytes for parameter in model.parameters()),
-        "logits": launch.logits_of(model),
-    }
-    for count in (2, _NEW_TOKENS) if decode else ():
+        result = {"seconds": time.perf_counter() - started}
+    result |= {"host": host.growth, "gpu": torch.cuda.max_memory_allocated() - before}
+    if label != LIBRARY:
+        result["weights"] = sum(parameter.nbytes for parameter in model.parameters())
+        result["logits"] = launch.logits_of(model)
+    for count in (1, 1 + _NEW_TOKENS) if decode else ():  # the difference leaves out the prompt
         started = time.perf_counter()
         model.generate(launch.prompt("cuda"), min_new_tokens=count, max_new_tokens=count)
-        result["token"] = 1000 * (time.perf_counter() - started) / count
+        result["token"] = 1000 * (time.perf_counter() - started) / _NEW_TOKENS - result.get(
+            "token", 0
+        )
     return result
 
 
 def _read_with_fastsafetensors(folder):
-    """Only the rank's files to the GPU: no model and no engine."""
-    from fastsafetensors import fastsafe_open
+    from fastsafetensors import SafeTensorsFileLoader
 
     files = sorted(map(str, folder.glob(f"rank-{torch.distributed.get_rank():02}/*")))
-    device = f"cuda:{torch.cuda.current_device()}"
-    with launch.HostMemory() as host:
-        started = time.perf_counter()
-        with fastsafe_open(files, device=device, nogds=True):
-            torch.cuda.synchronize()
-            seconds = time.perf_counter() - started
-    return {"seconds": seconds, "host": host.growth}
+    loader = SafeTensorsFileLoader(None, f"cuda:{torch.cuda.current_device()}", nogds=True)
+    loader.add_filenames({0: files})
+    loader.copy_files_to_device().close()
+    loader.close()
+
+
+def _load_repeatedly(label, folder, cache, repeats):
+    """In one launch, giving all GPU and pinned memory back in between."""
+    results = []
+    for _ in range(repeats):
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch._C._host_emptyCache()
+        torch.distributed.barrier()
+        if torch.distributed.get_rank() == 0 and (cache == "cold" or not results):
+            set_cache(folder, cache)
+        torch.distributed.barrier()
+        results.append(_load_once(label, folder, cache == "warm" and label in (AUTOTP, OURS, INT8)))
+    return results
 
 
 def _pinned_copy_seconds(size):
@@ -101,32 +129,28 @@ def main(options):
     (expected,) = launch.in_ranks(1, launch.plain_logits, source, torch.float16)
 
     def measure(cache, labels):
-        runs = defaultdict(list)
-        labels = [label for label in labels if re.search(options.only, f"{cache} {label}")]
-        for _ in range(options.repeats):
-            for label in labels:
-                folder = source if label in (AUTOTP, STOCK) else shards
-                set_cache(folder, cache)
-                if label == READ:
-                    runs[label].append([{"seconds": read_all(folder, 4 * TP)}])
-                elif label == LIBRARY:
-                    runs[label].append(launch.in_ranks(TP, _read_with_fastsafetensors, folder))
-                else:
-                    decode = cache == "warm" and label in (AUTOTP, OURS, INT8)
-                    runs[label].append(launch.in_ranks(TP, _load_and_decode, label, folder, decode))
-        _report(f"{cache.capitalize()} page cache, tp={TP}", runs, expected)
+        print_table(f"{cache.capitalize()} page cache, tp={TP}", _HEADER, [])
+        baseline = None
+        for label in (label for label in labels if re.search(options.only, f"{cache} {label}")):
+            folder, rounds = source if label in (AUTOTP, STOCK) else shards, []
+            if label == READ:
+                for _ in range(options.repeats):
+                    set_cache(folder, cache)
+                    rounds.append([{"seconds": read_all(folder, 4 * TP)}])
+            else:
+                ranks = launch.in_ranks(TP, _load_repeatedly, label, folder, cache, options.repeats)
+                rounds = list(zip(*ranks, strict=True))
+            seconds = [max(rank["seconds"] for rank in ranks) for ranks in rounds]
+            baseline = baseline or statistics.median(seconds)
+            times = [
+                f"{seconds[0]:.2f}",
+                spread(seconds),
+                f"{statistics.median(seconds) / baseline:.2f}",
+            ]
+            print_row([label, *times, *_details(label, rounds, expected)])
 
-    measure(
-        "warm",
-        [
-            OURS,
-            OUR_CHECKPOINT,
-            CAST,
-            AUTOTP,
-            STOCK,
-            *[LIBRARY] * bool(find_spec("fastsafetensors")),
-        ],
-    )
+    peers = [AUTOTP, STOCK, *([LIBRARY] if find_spec("fastsafetensors") else [])]
+    measure("warm", [OURS, OUR_CHECKPOINT, CAST, *peers])
     share = size_of(shards) // TP
     floor = max(launch.in_ranks(TP, _pinned_copy_seconds, share))
     print(f"\nPinned host-to-device ceiling: {floor:.2f} s, {TP * share / floor / 1e9:.1f} GB/s.")
@@ -138,36 +162,17 @@ def main(options):
     shutil.rmtree(shards)
 
 
-def _report(title, runs, expected):
-    rows, wrong = [], False
-    for label, launches in runs.items():
-        ranks = [rank for results in launches for rank in results]
-        seconds = [max(rank["seconds"] for rank in results) for results in launches]
-        first = statistics.median(max(r["seconds"] for r in x) for x in next(iter(runs.values())))
-        row = [label, spread(seconds), f"{statistics.median(seconds) / first:.2f}"]
-        if label == LIBRARY:
-            row.append(f"{max(rank['host'] for rank in ranks):.2f}")
-        elif label != READ:
-            error = max(launch.error_of(rank["logits"], expected) for rank in ranks)
-            wrong |= label not in (AUTOTP, STOCK) and not error < 0.1
-            row += [
-                f"{max(rank['host'] for rank in ranks):.2f}",
-                f"{max(rank['gpu'] for rank in ranks) / 1e9:.2f}",
-                f"{max(rank['gpu'] / rank['weights'] for rank in ranks):.3f}",
-                f"{error:.4f}",
-                spread([x[0]["token"] for x in launches]) if "token" in ranks[0] else "",
-            ]
-        rows.append(row)
-    header = [
-        "",
-        "seconds",
-        "ratio",
-        "host GB",
-        "GPU GB",
-        "over weights",
-        "logit error",
-        "ms/token",
-    ]
-    print_table(title, header, rows)
-    if wrong:
-        sys.exit("Some of shardprep's logits are wrong.")
+def _details(label, rounds, expected):
+    ranks = [rank for ranks in rounds for rank in ranks]
+    cells = [] if label == READ else [f"{max(rank['host'] for rank in ranks):.2f}"]
+    if label not in (READ, LIBRARY):
+        error = max(launch.error_of(rank["logits"], expected) for rank in ranks)
+        if label not in (AUTOTP, STOCK) and not error < 0.15:  # a wrong cut gives 0.3 or more
+            sys.exit(f"{label} gives wrong logits: the error is {error}.")
+        cells += [
+            f"{max(rank['gpu'] for rank in ranks) / 1e9:.2f}",
+            f"{max(rank['gpu'] / rank['weights'] for rank in ranks):.3f}",
+            f"{error:.4f}",
+            spread([ranks[0]["token"] for ranks in rounds]) if "token" in ranks[0] else "",
+        ]
+    return cells

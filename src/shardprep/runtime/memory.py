@@ -12,7 +12,7 @@ from shardprep.errors import ShardprepError
 from shardprep.families.blueprint import Blueprint
 from shardprep.folder.manifest import Manifest
 from shardprep.planner import rank_bytes
-from shardprep.runtime.slots import TORCH_TYPES, Slot
+from shardprep.runtime.slots import TORCH_TYPES, Slot, share_bytes
 from shardprep.sizes import format_size
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -31,9 +31,7 @@ def free_memory(device: torch.device) -> int | None:
 def check_room(
     slots: list[Slot], blueprint: Blueprint, manifest: Manifest, device: torch.device
 ) -> None:
-    free = free_memory(device)
-    sizes = {slot.destination: torch.Size(slot.destination.shape).numel() for slot in slots}
-    share = sum(size * destination.dtype.itemsize for destination, size in sizes.items())
+    free, share = free_memory(device), share_bytes(slots)
     if free is None:
         return
     if device.type == "cpu":

@@ -21,7 +21,7 @@ from shardprep.folder.checks import foreign_part
 from shardprep.folder.layout import RECEIVER, digest_name
 from shardprep.runtime.rank_files import RankFiles
 from shardprep.runtime.skeleton import computed_buffers
-from shardprep.runtime.slots import Slot
+from shardprep.runtime.slots import Slot, share_bytes
 from shardprep.runtime.transfer import Fill, Transfer
 from shardprep.runtime.world import World
 
@@ -52,6 +52,19 @@ class _Inlet:
         return self
 
 
+def _alibi_restorer(body: nn.Module) -> Callable[[], None]:
+    """DeepSpeed swaps in its own split of the heads: on the instance, or (0.16) on the class."""
+    kind = type(body)
+    originals = {name: getattr(kind, name) for name in _ALIBI_BUILDERS if hasattr(kind, name)}
+
+    def restore() -> None:
+        for name, original in originals.items():
+            vars(body).pop(name, None)
+            setattr(kind, name, original)
+
+    return restore
+
+
 class Receiver(nn.Module):
     def __init__(
         self, model: Any, slots: list[Slot], files: RankFiles, world: World, device: torch.device
@@ -60,9 +73,10 @@ class Receiver(nn.Module):
         self.slots, self._world, self._device = slots, world, device
         self._dtype = model.config.dtype
         self._computed = computed_buffers(model)  # as they are before DeepSpeed rounds them
-        self._body = [getattr(model, "transformer", model)]  # in a list, so it is not a child
+        self._restore_alibi = _alibi_restorer(getattr(model, "transformer", model))
         self._transfer: Transfer | None = None
         self._problem: ShardprepError | None = None
+        self._may_freeze = gc.get_freeze_count() < 10_000  # else the script has frozen its own
         self._cast_seen = self._froze_objects = self.loaded = False
 
         inlets = {slot.name: partial(self._receive, slot) for slot in slots}
@@ -83,7 +97,7 @@ class Receiver(nn.Module):
             raise ShardprepError(f"This model has no weights yet. {HOW_TO_LOAD}")
 
     def fill(self, slot: Slot, fill: Fill, bounds: list[int] | None = None) -> None:
-        self._transfer = self._transfer or Transfer(self._device)
+        self._transfer = self._transfer or Transfer(self._device, share_bytes(self.slots))
         self._transfer.submit(slot, fill, bounds)
         self._awaited.pop(slot.name, None)
 
@@ -98,7 +112,7 @@ class Receiver(nn.Module):
     def _receive(self, slot: Slot, tensor: Tensor) -> None:
         # DeepSpeed collects garbage after each file, which stalls the copying threads for a third
         # of a second unless the collector skips what exists already.
-        if not self._froze_objects and not gc.get_freeze_count():
+        if self._may_freeze and not self._froze_objects:
             gc.freeze()
             self._froze_objects = True
         # Problems wait for `_install`, where all ranks can stop together.
@@ -152,7 +166,6 @@ class Receiver(nn.Module):
                 destination.install()
             for module, name, buffer in self._computed:
                 module._buffers[name] = buffer.to(self._device)
-            for name in _ALIBI_BUILDERS:  # DeepSpeed shadows these with its own split of heads
-                vars(self._body[0]).pop(name, None)
+            self._restore_alibi()
         self._buffers.clear()
         self.slots, self._computed, self.loaded = [], [], True

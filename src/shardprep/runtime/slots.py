@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ class Destination:
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
     zeroed: bool = False
     _tensor: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
 
     def tensor(self) -> Tensor:
         if self._tensor is None:
@@ -79,6 +84,10 @@ class Slot:
         if self.stack:
             return tensor.view(self.stack.length, -1)[self.stack.index_in_stack]
         return tensor.view(-1)
+
+
+def share_bytes(slots: list[Slot]) -> int:
+    return sum(destination.nbytes for destination in {slot.destination for slot in slots})
 
 
 def make_slots(

@@ -1,10 +1,11 @@
 """Moves bytes into a rank's tensors on several threads, through a few small pinned buffers."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import suppress
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,84 +15,102 @@ from shardprep.runtime.slots import Slot
 from shardprep.views.cast import overflow
 from shardprep.write.workers import thread_count
 
-CHUNK_BYTES = 2**23
+CHUNK_BYTES = 2**24
 
-# Fills a byte array from a slot's stored data, given the chunk's index and byte offset.
+# Fills a byte array from a slot's stored data, given the piece's index and byte offset.
 Fill = Callable[[Array, int, int], None]
 
 
-class _Lane:
-    """One thread's stream and two buffers: one fills while the other is on its way to the GPU."""
+class _Piece(NamedTuple):
+    slot: Slot
+    target: Tensor
+    fill: Fill
+    number: int
+    offset: int
+    staged: slice  # its bytes in the staging buffer
+
+
+class _Lane(threading.local):
+    """A thread's stream and two buffers: one fills while the other is on its way to the GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._buffers = [
-            (torch.empty(0), torch.cuda.Event() if self._stream else None) for _ in "ab"
-        ]
+        self._device = device
+        self._buffers: list[tuple[Tensor, torch.cuda.Event | None]] = []
 
-    @contextmanager
-    def staging(self, size: int) -> Iterator[Tensor]:
-        buffer, in_use = self._buffers.pop(0)
-        if in_use:
-            in_use.synchronize()
-        if len(buffer) < size:
-            pinned = self._stream is not None
-            buffer = torch.empty(max(size, CHUNK_BYTES), dtype=torch.uint8, pin_memory=pinned)
-        self._buffers.append((buffer, in_use))
-        if not in_use:
-            yield buffer[:size]
-            return
-        with torch.cuda.stream(self._stream):
-            yield buffer[:size]
-            in_use.record()
+    def start(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            torch.cuda.set_stream(torch.cuda.Stream())
+
+    def take(self, size: int) -> Tensor:
+        if len(self._buffers) == 2:
+            buffer, copied = self._buffers.pop(0)
+            if copied:
+                copied.synchronize()
+            if len(buffer) >= size:
+                return buffer
+        pinned, size = self._device.type == "cuda", max(size, CHUNK_BYTES)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+
+    def give_back(self, buffer: Tensor) -> None:
+        copied = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+        self._buffers.append((buffer, copied))
 
 
 class Transfer:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._local = threading.local()
-        self._pool = ThreadPoolExecutor(thread_count(), initializer=self._start_thread)
+    def __init__(self, device: torch.device, total_bytes: int) -> None:
+        self._device, self._lane = device, _Lane(device)
+        self._pool = ThreadPoolExecutor(thread_count(), initializer=self._lane.start)
+        self._batch: list[_Piece] = []
         self._pending: list[Future[None]] = []
-        self._synchronize()  # memory that the allocator hands out may still have work queued
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # memory that we are handed may still have work queued
+            # torch carves the weights out of this freed block, and saves a cudaMalloc for each.
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(total_bytes, dtype=torch.uint8, device=device)
 
     def submit(self, slot: Slot, fill: Fill, bounds: Sequence[int] | None = None) -> None:
         """`bounds` are the byte offsets at which to divide the data; any will do by default."""
         target, width = slot.target(), slot.dtype.itemsize
         size = target.numel() * width
-        for index, (start, stop) in enumerate(
-            pairwise(bounds or [*range(0, size, CHUNK_BYTES), size])
-        ):
-            piece = target[start // width : stop // width]
-            self._pending.append(self._pool.submit(self._copy, slot, piece, fill, index, start))
+        spans = pairwise(bounds or [*range(0, size, CHUNK_BYTES), size])
+        for number, (start, stop) in enumerate(spans):
+            at = -(-self._batch[-1].staged.stop // 64) * 64 if self._batch else 0
+            if at + stop - start > CHUNK_BYTES:
+                self._flush()
+                at = 0
+            piece, staged = target[start // width : stop // width], slice(at, at + stop - start)
+            self._batch.append(_Piece(slot, piece, fill, number, start, staged))
 
     def finish(self) -> None:
         try:
+            self._flush()
             for future in self._pending:
                 future.result()
         finally:
             self._pool.shutdown(cancel_futures=True)
-            self._synchronize()
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
 
-    def _start_thread(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        self._local.lane = _Lane(self._device)
-
-    def _synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+    def _flush(self) -> None:
+        if self._batch:
+            self._pending.append(self._pool.submit(self._copy, self._batch))
+            self._batch = []
 
     @torch.inference_mode()
-    def _copy(self, slot: Slot, piece: Tensor, fill: Fill, index: int, offset: int) -> None:
-        if piece.is_cpu and piece.dtype == slot.dtype:
-            fill(piece.view(torch.uint8).numpy(), index, offset)
-            return
-        with self._local.lane.staging(piece.numel() * slot.dtype.itemsize) as staged:
-            fill(staged.numpy(), index, offset)
-            if piece.dtype == slot.dtype:
-                piece.copy_(staged.view(slot.dtype), non_blocking=piece.is_cuda)
-                return
-            stored = staged.view(slot.dtype).to(self._device, non_blocking=piece.is_cuda)
-            piece.copy_(stored)
-            if piece.dtype == torch.float16 and (piece.isinf() & stored.isfinite()).any():
+    def _copy(self, batch: list[_Piece]) -> None:
+        buffer = self._lane.take(batch[-1].staged.stop)
+        host, ahead = buffer.numpy(), self._device.type == "cuda"
+        for slot, target, fill, number, offset, staged in batch:
+            if target.is_cpu and target.dtype == slot.dtype:
+                fill(target.view(torch.uint8).numpy(), number, offset)
+                continue
+            fill(host[staged], number, offset)
+            stored = buffer[staged].view(slot.dtype)
+            if target.dtype != slot.dtype:
+                stored = stored.to(self._device, non_blocking=ahead)
+            target.copy_(stored, non_blocking=ahead)
+            narrowed = target.dtype == torch.float16 != slot.dtype
+            if narrowed and (target.isinf() & stored.isfinite()).any():
                 raise overflow(slot.name, "F16")
+        self._lane.give_back(buffer)
