@@ -62,6 +62,12 @@ def test_the_script_to_copy(source, shards):
     assert continued(source, "w5 w6", 32) in result.stdout.splitlines()
 
 
+def test_one_rank_needs_no_launcher(source, tmp_path):
+    shards = shardprep.split(source, 1, tmp_path)
+    result = run([sys.executable, ROOT / "scripts/serve.py", shards, "w5 w6"])
+    assert continued(source, "w5 w6", 32) in result.stdout.splitlines()
+
+
 def test_rank_zero_takes_requests(source, shards):
     result = run([*torchrun(2), ROOT / "scripts/serve_requests.py", shards], input="w5 w6\n\nw7\n")
     answers = [line for line in result.stdout.splitlines() if line.startswith("w")]

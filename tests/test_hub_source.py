@@ -8,9 +8,15 @@ import time
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 
 import shardprep
+from shardprep import families
+from shardprep.axes import shape_of
+from shardprep.hub.remote_file import RemoteFile
+from shardprep.source.stored import Stored
+from shardprep.write.stream import runs_of
 from support.hub import TOKEN
 from support.models import folder_bytes, rank_files, read_tensors, write_checkpoint
 from support.processes import SHARDPREP, cli, finish, start
@@ -80,6 +86,22 @@ def test_thousands_of_small_tensors_share_requests(hub, split, tiny, tmp_path):
     hub.publish("org/model", source := tiny("qwen3_moe", num_experts=400, moe_intermediate_size=8))
     split()
     assert len(read_tensors(source)) > 2400 and len(weight_requests(hub)) < 10
+
+
+@pytest.mark.parametrize(("model_type", "layers"), [("llama", 345), ("qwen3_moe", 114)])
+def test_140_gb_stay_inside_the_anonymous_rate_limit(model_type, layers):
+    """One request for each run, as the server's counts in the tests above confirm."""
+    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers)
+    tensors, file = [], None
+    for _, weight in sorted(families.describe(config.to_dict()).weights.items()):
+        if file is None or file.size > 4e9:
+            file = RemoteFile(f"{len(tensors):06}", 0, "", {}, None)
+        tensors.append(Stored("BF16", shape_of(weight.axes), file, file.size))
+        file.size += tensors[-1].nbytes
+    assert sum(tensor.nbytes for tensor in tensors) > 140e9
+    runs = list(runs_of(tensors, [(index, 0) for index in range(len(tensors))]))
+    headers = 2 * len({tensor.extent.file for tensor in tensors})
+    assert len(runs) + headers < 1000
 
 
 @pytest.mark.oldest

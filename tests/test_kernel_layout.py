@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardprep
-from support.models import assert_same_tensors, read_tensors, write_checkpoint
+from support.models import assert_same_tensors, read_tensors
 from support.processes import ROOT, cli, run
 from support.ranks import outputs_of
 
@@ -22,12 +22,7 @@ def test_equals_what_deepspeed_saves(tmp_path):
 @pytest.mark.parametrize(("name", "by_head"), [("bloom", True), ("gpt_neox", False)])
 def test_fused_qkv_across_several_blocks(name, by_head, tiny, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1}
-    source = write_checkpoint(
-        tmp_path / "source",
-        tiny(name, **sizes),
-        read_tensors(tiny(name, **sizes)),
-        rope_parameters=None,
-    )
+    source = tiny(name, **sizes)
     shards = shardprep.split(source, 2, tmp_path / "shards", **KERNEL)
     shardprep.verify(shards, source=source)
     original = {key.split(".", 4)[-1]: t.half() for key, t in read_tensors(source).items()}
@@ -40,6 +35,13 @@ def test_fused_qkv_across_several_blocks(name, by_head, tiny, tmp_path):
             mine = (mine if by_head else mine.transpose(0, 1)).flatten(0, 2)
             assert torch.equal(ours[f"attn_qkv{kind[0]}"], mine.T.squeeze(0))
         assert torch.equal(ours["output_w"], original["dense_4h_to_h.weight"].chunk(2, 1)[rank].T)
+
+
+def test_rotary_settings_are_spelled_for_transformers_4(tiny, tmp_path):
+    source = tiny("gpt_neox", intermediate_size=512, rotary_pct=0.5)
+    assert "rotary_pct" not in (source / "config.json").read_text()
+    shards = shardprep.split(source, 2, tmp_path, **KERNEL)
+    assert json.loads((shards / "config.json").read_text())["rotary_pct"] == 0.5
 
 
 def test_pt_files(tiny, tiny_shards, ranks, tmp_path):

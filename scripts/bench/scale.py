@@ -46,3 +46,11 @@ def main(options):
         shutil.rmtree(folder)
         shutil.rmtree(output)
     print_table("split from .bin, tp=4", ["GB", "seconds", "peak MB"], rows)
+
+    gpt2 = ["split", "--model", "openai-community/gpt2", "--tp", 4, "--output", output]
+    _, memory = timed(["env", f"HF_HUB_CACHE={folder}", *SHARDPREP, *gpt2])
+    print(
+        f"\nStreaming GPT-2 from the Hub: peak {memory:.0f} MB, {size_of(folder):,} bytes cached."
+    )
+    shutil.rmtree(folder)
+    shutil.rmtree(output)

@@ -1,6 +1,7 @@
 """The command line. Commands import what they need, so that `--help` answers at once."""
 
 import json
+import os
 import signal
 import sys
 from typing import Any
@@ -86,6 +87,8 @@ def split(**options: Any) -> None:
 
     If it is interrupted, the same command resumes.
     """
+    # Before numpy loads: under our threads, BLAS's own only compete for the cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from shardprep.reports import split_summary
 
     click.echo(split_summary(shardprep.split(**options)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from shardprep.axes import Axes, Even, Packed, Query
 from shardprep.dtypes import Array, as_bits
@@ -56,7 +57,7 @@ _LAYERS = {
     ),
     "bloom": _Layer(
         _modules("self_attention", "query_key_value", "dense", _NORMS, _MLP),
-        {"apply_residual_connection_post_layernorm": (False,), "layer_norm_epsilon": (1e-5,)},
+        {"apply_residual_connection_post_layernorm": (False,)},
     ),
     "gpt_neox": _Layer(
         _modules("attention", "query_key_value", "dense", _NORMS, _MLP),
@@ -94,6 +95,7 @@ class _SortedQkv(Tensor):
 
 
 def to_kernel_layout(model: Model, tp: int) -> Model:
+    model = replace(model, config=_for_transformers_4(model.config))
     layer = _checked_layer(model, tp)
     values = {
         item.name: (item.axes, cast(tensor, model.dtype, item.name))
@@ -128,6 +130,14 @@ def to_kernel_layout(model: Model, tp: int) -> Model:
     return replace(model, items=items, tensors=[tensor for _, tensor in fused.values()], tied={})
 
 
+def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
+    """It would ignore `rope_parameters`, so plain rotary settings go under their old names."""
+    match config.get("rope_parameters"):
+        case {"rope_type": "default", "rope_theta": base, "partial_rotary_factor": share}:
+            return config | {"rope_parameters": None, "rotary_emb_base": base, "rotary_pct": share}
+    return config
+
+
 def _checked_layer(model: Model, tp: int) -> _Layer:
     model_type = model.config["model_type"]
     if (layer := _LAYERS.get(model_type)) is None:
@@ -138,6 +148,8 @@ def _checked_layer(model: Model, tp: int) -> _Layer:
     for key, allowed in layer.settings.items():
         if key in model.config and model.config[key] not in allowed:
             raise _refusal(f"ignore {key}={model.config[key]!r:.80}, and would give wrong logits")
+    if not model.config.get("rotary_dim", True):
+        raise _refusal("need a rotary_dim, without which they change the order of the layers")
     attention = next(iter(model.blueprint.attentions.values()))
     hidden = attention.heads.query * attention.head_size
     shapes = {item.name: item.shape for item in model.items}

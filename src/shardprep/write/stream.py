@@ -91,10 +91,13 @@ def stream(plan: Plan, tensors: Sequence[Tensor], hashes: Hashes, sink: Sink, ac
                 copy_tensor(index, first)
 
     with byte_progress(action, total, total - left) as advance:
-        workers.run(copy_run, _runs(tensors, starts, longest=min(max(left // 32, 2**23), 2**28)))
+        workers.run(copy_run, runs_of(tensors, starts))
 
 
-def _runs(tensors: Sequence[Tensor], starts: list[tuple[int, int]], longest: int) -> Iterator[_Run]:
+def runs_of(tensors: Sequence[Tensor], starts: list[tuple[int, int]]) -> Iterator[_Run]:
+    # Long enough to stay inside the Hub's rate limit, and short enough to keep all threads busy.
+    longest = min(max(sum(tensor.nbytes for tensor in tensors) // 32, 2**23), 2**28)
+
     def extent_of(index: int) -> Extent:
         extent = tensors[index].extent
         assert extent is not None

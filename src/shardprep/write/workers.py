@@ -9,12 +9,10 @@ from typing import Generic, TypeVar
 Job = TypeVar("Job")
 
 
-def thread_count(most: int = 4) -> int:
+def thread_count() -> int:
     """Four outrun most disks, and each has buffers of its own. SHARDPREP_THREADS overrides."""
     chosen = os.environ.get("SHARDPREP_THREADS", "")
-    if chosen.isdecimal() and int(chosen):
-        return int(chosen)
-    return most
+    return int(chosen) if chosen.isdecimal() and int(chosen) else 4
 
 
 class Stopped(Exception):
