@@ -123,9 +123,6 @@ def main(options):
     layers, shards = options.layers or 40, options.work / "shards"
     source = models.generate(options.work / f"opt-{layers}", models.opt_13b(layers))
     split = [*SHARDPREP, "split", "--model", source, "--tp", TP, "--output", shards]
-    shutil.rmtree(shards, ignore_errors=True)
-    seconds, memory = timed(split)
-    print(f"Split {size_of(source) / 1e9:.1f} GB in {seconds:.1f} s and {memory:.0f} MB.")
     (expected,) = launch.in_ranks(1, launch.plain_logits, source, torch.float16)
 
     def measure(cache, labels):
@@ -149,16 +146,23 @@ def main(options):
             ]
             print_row([label, *times, *_details(label, rounds, expected)])
 
-    peers = [AUTOTP, STOCK, *([LIBRARY] if find_spec("fastsafetensors") else [])]
-    measure("warm", [OURS, OUR_CHECKPOINT, CAST, *peers])
+    def make_shards(*extra):
+        shutil.rmtree(shards, ignore_errors=True)
+        seconds, memory = timed([*split, *extra])
+        sizes = f"{size_of(source) / 1e9:.2f} GB into {size_of(shards) / 1e9:.2f} GB"
+        print(f"\nSplit {sizes} in {seconds:.1f} s, with a peak of {memory:.0f} MB.")
+
+    if re.search(options.only, f"warm {INT8}"):
+        make_shards("--quantize", "int8")
+        measure("warm", [INT8])
+    make_shards()
+    measure("warm", [OURS, AUTOTP, OUR_CHECKPOINT, STOCK, CAST])
     share = size_of(shards) // TP
     floor = max(launch.in_ranks(TP, _pinned_copy_seconds, share))
     print(f"\nPinned host-to-device ceiling: {floor:.2f} s, {TP * share / floor / 1e9:.1f} GB/s.")
+    if find_spec("fastsafetensors"):
+        measure("warm", [LIBRARY])
     measure("cold", [READ, OURS, OUR_CHECKPOINT, AUTOTP])
-    if re.search(options.only, f"warm {INT8}"):
-        timed([*split, "--quantize", "int8", "--force"])
-        print(f"\nint8 files over float16 files: {size_of(shards) / (TP * share):.3f}")
-        measure("warm", [INT8])
     shutil.rmtree(shards)
 
 
