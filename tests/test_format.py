@@ -29,7 +29,9 @@ RELEASED = TESTS / "released"
 def test_released_shards_still_open(name, ranks, tmp_path):
     """These folders are never regenerated."""
     shardprep.verify(RELEASED / name, source=RELEASED / "source")
-    expected = logits_of(plain_model(shardprep.merge(RELEASED / name, tmp_path / "merged")))
+    # Widened first, since merge rounds dequantized int8 to the shards' dtype.
+    wide = shardprep.split(RELEASED / name, 1, tmp_path / "wide", dtype="float32")
+    expected = logits_of(plain_model(shardprep.merge(wide, tmp_path / "merged")))
     error = relative_error(expected, logits_of(plain_model(RELEASED / "source")))
     assert error < 0.02 if "int8" in name else error == 0
     resharded = shardprep.split(RELEASED / name, 2, tmp_path / "resharded")

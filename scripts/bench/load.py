@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from importlib.util import find_spec
+from itertools import pairwise
 
 import torch
 
@@ -73,13 +74,23 @@ def _load_once(label, folder, decode):
     if label != LIBRARY:
         result["weights"] = sum(parameter.nbytes for parameter in model.parameters())
         result["logits"] = launch.logits_of(model)
-    for count in (1, 1 + _NEW_TOKENS) if decode else ():  # the difference leaves out the prompt
-        started = time.perf_counter()
-        model.generate(launch.prompt("cuda"), min_new_tokens=count, max_new_tokens=count)
-        result["token"] = 1000 * (time.perf_counter() - started) / _NEW_TOKENS - result.get(
-            "token", 0
-        )
+    if decode:
+        result["token"] = _milliseconds_per_token(model)
     return result
+
+
+def _milliseconds_per_token(model):
+    """The median gap between the steps of `generate`, which leaves out the prompt."""
+    moments, count = [], 1 + _NEW_TOKENS
+
+    def note_the_time(ids, scores):
+        torch.cuda.synchronize()
+        moments.append(time.perf_counter())
+        return scores
+
+    options = {"min_new_tokens": count, "max_new_tokens": count}
+    model.generate(launch.prompt("cuda"), logits_processor=[note_the_time], **options)
+    return 1000 * statistics.median(after - before for before, after in pairwise(moments))
 
 
 def _read_with_fastsafetensors(folder):
@@ -130,12 +141,14 @@ def main(options):
         baseline = None
         for label in (label for label in labels if re.search(options.only, f"{cache} {label}")):
             folder, rounds = source if label in (AUTOTP, STOCK) else shards, []
+            slow = cache == "cold" or label == STOCK
+            repeats = (options.repeats + 1) // 2 if slow else options.repeats
             if label == READ:
-                for _ in range(options.repeats):
+                for _ in range(repeats):
                     set_cache(folder, cache)
                     rounds.append([{"seconds": read_all(folder, 4 * TP)}])
             else:
-                ranks = launch.in_ranks(TP, _load_repeatedly, label, folder, cache, options.repeats)
+                ranks = launch.in_ranks(TP, _load_repeatedly, label, folder, cache, repeats)
                 rounds = list(zip(*ranks, strict=True))
             seconds = [max(rank["seconds"] for rank in ranks) for ranks in rounds]
             baseline = baseline or statistics.median(seconds)
