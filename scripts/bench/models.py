@@ -82,7 +82,9 @@ def generate(folder, config, form="safetensors", encode=None):
 
     for index, (name, weight) in enumerate(blueprint.weights.items()):
         if name not in blueprint.tied:
-            if sum(tensor.nbytes for tensor in pending.values()) > _FILE_BYTES:
+            # DeepSpeed's own loader fails when a layer's weight and bias are in different files.
+            is_full = sum(tensor.nbytes for tensor in pending.values()) > _FILE_BYTES
+            if is_full and not name.endswith(".bias"):
                 flush()
             tensor = random_tensor(name, shape_of(weight.axes), index)
             name = name if form == "safetensors" else name.removeprefix("model.")

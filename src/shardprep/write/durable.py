@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 TEMPORARY = "shardprep.tmp"
+_WORTH_A_REQUEST = 2**20  # bytes
 
 
 def sync(path: Path) -> None:
@@ -20,6 +21,12 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     while view:
         count = os.pwrite(descriptor, view, offset)
         view, offset = view[count:], offset + count
+
+
+def start_flushing(descriptor: int, offset: int, size: int) -> None:
+    """Linux answers this advice by starting to write dirty pages out; it drops only clean ones."""
+    if size >= _WORTH_A_REQUEST and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def write_atomically(folder: Path, name: str, data: bytes) -> None:

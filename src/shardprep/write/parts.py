@@ -14,12 +14,14 @@ from shardprep.folder.manifest import FileRecord
 from shardprep.planner import Plan
 from shardprep.tensor import Tensor
 from shardprep.views.transposed import SPILL_FOLDER
-from shardprep.write.durable import sync, write_at
+from shardprep.write.durable import start_flushing, sync, write_at
 from shardprep.write.journal import Claim, Journal
 from shardprep.write.stream import Hashes, Put, Sink, stream
+from shardprep.write.workers import Workers
 
 FLUSH_EVERY = 2**27  # bytes: the disk works while the threads do
 MOST_AT_RISK = 900_000_000  # writers wait here, so a crash never costs a gigabyte
+_SYNCS_AT_ONCE = 8  # one by one, the disk would idle through each file's commit
 
 
 class PartWriter(Sink):
@@ -70,7 +72,12 @@ class PartWriter(Sink):
             for path in self._paths[self._part_of[entry]]:
                 descriptors.append(os.open(path, os.O_WRONLY))
                 stack.callback(os.close, descriptors[-1])
-            yield lambda rank, at, data: write_at(descriptors[rank], data, starts[rank] + at)
+
+            def put(rank: int, at: int, data: memoryview) -> None:
+                write_at(descriptors[rank], data, starts[rank] + at)
+                start_flushing(descriptors[rank], starts[rank] + at, len(data))
+
+            yield put
 
     def finished(self, entry: int, block: int, size: int) -> None:
         with self._changed:
@@ -105,9 +112,8 @@ class PartWriter(Sink):
                 self._changed.wait_for(lambda: self._at_risk >= FLUSH_EVERY or not self._writing, 5)
                 batch, self._waiting, writing = self._waiting, [], self._writing
             try:
-                for part in {part for part, _, _ in batch}:
-                    for path in self._paths[part]:
-                        sync(path)
+                paths = {path for part, _, _ in batch for path in self._paths[part]}
+                Workers[Path](_SYNCS_AT_ONCE).run(sync, paths)
                 if batch:
                     self._journal.append([block for _, block, _ in batch], self.hashes)
             except Exception as error:
