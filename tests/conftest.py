@@ -2,11 +2,14 @@ from contextlib import closing
 from functools import cache
 
 import pytest
+import torch
 
 import shardprep
 from support.hub import Hub
 from support.models import save_model
 from support.ranks import Ranks
+
+torch.set_num_threads(1)  # idle threads spin, and would take the cores from the ranks
 
 
 @pytest.fixture(scope="session")

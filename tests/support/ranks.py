@@ -111,6 +111,7 @@ def share_the_gpu():
 
 
 def _serve(address):
+    gc.disable()  # it collects between calls instead
     share_the_gpu()
     from shardprep import ShardprepError, Shards  # noqa: F401 (loads the runtime)
 
