@@ -111,7 +111,7 @@ def share_the_gpu():
 
 
 def _serve(address):
-    gc.disable()  # it collects between calls instead
+    gc.disable()  # imports take a fifth less time
     share_the_gpu()
     from shardprep import ShardprepError, Shards  # noqa: F401 (loads the runtime)
 
@@ -119,9 +119,8 @@ def _serve(address):
         client.connect(address)
         connection = Connection(client.detach())
     connection.send(int(os.environ["RANK"]))
+    gc.enable()
     while True:
-        gc.collect()
-        gc.freeze()  # DeepSpeed collects after every file, which is slow with this much imported
         try:
             function, args, kwargs = pickle.loads(connection.recv_bytes())
         except EOFError:
