@@ -7,7 +7,7 @@ import numpy as np
 from shardprep.dtypes import NAMES, Array
 from shardprep.errors import ShardprepError
 from shardprep.tensor import Tensor
-from shardprep.views.floats import narrow, scratch, widen
+from shardprep.views.floats import all_finite, convert
 
 
 class Cast(Tensor):
@@ -17,14 +17,8 @@ class Cast(Tensor):
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
         for block, (_, out) in zip(self._source.blocks(first), self.buffers(first), strict=True):
-            wide = out if self.dtype == "F32" else scratch("cast", block)
-            widen(block, wide)
-            if self.dtype == "F32":
-                if self._source.dtype == "F64":
-                    self._check_range(block, out)
-            elif not narrow(wide, self.dtype, out):
-                with np.errstate(all="ignore"):
-                    out[...] = wide
+            convert(block, out)
+            if not all_finite(out):
                 self._check_range(block, out)
             yield out
 

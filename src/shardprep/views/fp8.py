@@ -8,6 +8,7 @@ import numpy as np
 from shardprep.dtypes import NUMPY, Array
 from shardprep.errors import ShardprepError
 from shardprep.tensor import Tensor
+from shardprep.views.floats import look_up
 
 
 class Fp8(Tensor):
@@ -46,13 +47,6 @@ class Fp8(Tensor):
                 tiles *= factors[:, :whole_tiles, None]
                 out[:, edge:] *= factors[:, -1:]
             yield out
-
-
-def look_up(table: Array, codes: Array, out: Array) -> None:
-    """In slices, since `take` first widens all its indices to eight bytes."""
-    codes, out = codes.reshape(-1), out.reshape(-1)
-    for start in range(0, codes.size, 2**17):
-        np.take(table, codes[start : start + 2**17], out=out[start : start + 2**17], mode="clip")
 
 
 def _tile(

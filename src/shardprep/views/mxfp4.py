@@ -8,7 +8,7 @@ import numpy as np
 from shardprep.dtypes import NUMPY, Array
 from shardprep.source.stored import Stored
 from shardprep.tensor import RowReader, Tensor
-from shardprep.views.fp8 import look_up
+from shardprep.views.floats import look_up
 
 GROUP_BYTES = 16  # 32 four-bit values, low nibble first, share one power-of-two scale
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
