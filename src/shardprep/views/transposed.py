@@ -26,12 +26,13 @@ class Transposed(Tensor):
         *outer, rows, columns = source.shape
         super().__init__(source.dtype, (*outer, columns, rows), source.extent)
         self._source = source
+        self._per_word = 8 // WIDTH[self.dtype]
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
         if first * self.step >= self.rows or not self.width:
             return
         per_matrix, row_bytes = self._source.width, self._source.width * WIDTH[self.dtype]
-        band = min(self.width, max(1, _BAND_BYTES // row_bytes))
+        band = self._in_whole_words(min(self.width, max(1, _BAND_BYTES // row_bytes)))
         reader = RowReader(self._source, first * self.step // per_matrix * self.width)
         small = self.width * row_bytes <= _BAND_BYTES
         with io.BytesIO() if small else tempfile.TemporaryFile(dir=SPILL_FOLDER.get()) as spill:
@@ -48,21 +49,31 @@ class Transposed(Tensor):
                     left, row = left[count:], row + count
                 yield block
 
+    def _in_whole_words(self, count: int) -> int:
+        return count + -count % self._per_word
+
     def _spill(self, reader: RowReader, band: int, spill: IO[bytes]) -> None:
+        """Neighbouring rows are first woven into 8-byte words, which numpy turns faster."""
         source = np.empty((band, self._source.width), NUMPY[self.dtype])
-        turned = as_bits(np.empty(source.size, source.dtype))
+        woven = np.empty((band // self._per_word, self._source.width), np.uint64)
         spill.seek(0)
         for start in range(0, self.width, band):
             rows = source[: self.width - start]
             reader.fill(rows)
-            out, bits = turned[: rows.size].reshape(rows.shape[::-1]), as_bits(rows)
-            for strip in range(0, len(rows), _STRIP_ROWS):
-                out[:, strip : strip + _STRIP_ROWS] = bits[strip : strip + _STRIP_ROWS].T
+            bits = as_bits(source[: self._in_whole_words(len(rows))])
+            words = woven[: len(bits) // self._per_word]
+            for lane in range(self._per_word):
+                words.view(bits.dtype)[:, lane :: self._per_word] = bits[lane :: self._per_word]
+            out = bits.reshape(-1).view(np.uint64).reshape(words.shape[::-1])
+            for strip in range(0, len(words), _STRIP_ROWS):
+                out[:, strip : strip + _STRIP_ROWS] = words[strip : strip + _STRIP_ROWS].T
             spill.write(raw_bytes(out))
 
     def _collect(self, spill: IO[bytes], band: int, first_row: int, rows: Array) -> None:
         bits = as_bits(rows)
         for start in range(0, self.width, band):
             target = bits[:, start : start + band]
-            spill.seek((start * self._source.width + first_row * target.shape[1]) * bits.itemsize)
-            target[...] = np.frombuffer(spill.read(target.nbytes), bits.dtype).reshape(target.shape)
+            stored = self._in_whole_words(target.shape[1])  # the last band may be padded
+            spill.seek((start * self._source.width + first_row * stored) * bits.itemsize)
+            data = np.frombuffer(spill.read(len(bits) * stored * bits.itemsize), bits.dtype)
+            target[...] = data.reshape(-1, stored)[:, : target.shape[1]]
