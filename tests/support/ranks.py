@@ -111,7 +111,7 @@ def share_the_gpu():
 
 
 def _serve(address):
-    gc.disable()  # imports take a fifth less time
+    gc.disable()  # collections would slow the imports
     share_the_gpu()
     from shardprep import ShardprepError, Shards  # noqa: F401 (loads the runtime)
 

@@ -18,7 +18,7 @@ class Cast(Tensor):
     def blocks(self, first: int = 0) -> Iterator[Array]:
         for block, (_, out) in zip(self._source.blocks(first), self.buffers(first), strict=True):
             convert(block, out)
-            if not all_finite(out):
+            if out.itemsize <= block.itemsize and not all_finite(out):  # widening can't overflow
                 self._check_range(block, out)
             yield out
 

@@ -1,7 +1,7 @@
 """Conversions between float formats, bit for bit as torch does them.
 
 numpy converts float16 one element at a time, several times slower than a disk. These use tables
-and vectorised integer arithmetic, and leave blocks that hold an infinity or a NaN to numpy.
+and vectorised integer arithmetic. The arithmetic leaves a block with an infinity or a NaN to numpy.
 """
 
 import threading
@@ -93,9 +93,8 @@ def look_up(table: Array, codes: Array, out: Array) -> None:
 
 @cache
 def _half_table(source: np.dtype[Any], target: np.dtype[Any]) -> Array:
-    with np.errstate(all="ignore"):
-        values = np.arange(2**16, dtype=np.uint16).view(source).astype(np.float32)
-        return values.astype(target).view(np.uint16)
+    values = np.arange(2**16, dtype=np.uint16).view(source).astype(np.float32)
+    return values.astype(target).view(np.uint16)
 
 
 def _keeps_subnormals() -> bool:
