@@ -256,7 +256,7 @@ def load_with_little_memory(folder, free, device=None):
         memory.check_room(*arguments[:-1], torch.device(device))
 
     with (
-        mock.patch.object(memory, "free_memory", return_value=free),
+        mock.patch.object(shards, "free_memory", return_value=free),
         mock.patch.object(shards, "check_room", check_room),
     ):
         shardprep.load(folder)

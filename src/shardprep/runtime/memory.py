@@ -28,14 +28,29 @@ def free_memory(device: torch.device) -> int | None:
     return min([int(psutil.virtual_memory().available), *map(int, filter(str.isdecimal, limits))])
 
 
+def spare_bytes(share: int, free: int | None, device: torch.device) -> int:
+    """What this rank could use beyond its share. Negative if the share does not fit."""
+    if free is None:
+        return 0
+    return free // (_local_ranks() if device.type == "cpu" else 1) - share
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+
+
 def check_room(
-    slots: list[Slot], blueprint: Blueprint, manifest: Manifest, device: torch.device
+    slots: list[Slot],
+    blueprint: Blueprint,
+    manifest: Manifest,
+    free: int | None,
+    device: torch.device,
 ) -> None:
-    free, share = free_memory(device), share_bytes(slots)
+    share = share_bytes(slots)
     if free is None:
         return
     if device.type == "cpu":
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+        ranks = _local_ranks()
         if share * ranks > free:
             raise ShardprepError(
                 f"On the CPU this machine's {ranks} ranks need {format_size(share * ranks)}, and "

@@ -1,34 +1,83 @@
-"""The fast way to fill a rank's slots: read its files directly."""
+"""The fast way to fill a rank's slots: read its files directly, while the model is being built."""
 
 from functools import partial
+from math import prod
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from shardprep.dtypes import Array
+from shardprep.families.blueprint import Blueprint
 from shardprep.folder.checks import check_part_data, check_part_identity, piece_bounds
 from shardprep.folder.checksums import block_hash
+from shardprep.runtime.memory import spare_bytes
 from shardprep.runtime.rank_files import RankFiles
 from shardprep.runtime.receiver import Receiver
+from shardprep.runtime.slots import TORCH_TYPES
+from shardprep.runtime.transfer import Transfer
 from shardprep.source.files import File
 
 
-def read_parts(receiver: Receiver, files: RankFiles, rank: int, verify: bool) -> None:
-    hashes: dict[int, Array] = {}
-    try:
-        for part, file in files.parts:
-            for entry, start in part.offsets.items():
-                bounds = piece_bounds(files.manifest.plan, rank, entry) if verify else None
-                if bounds:
-                    hashes[entry] = np.zeros(len(bounds) - 1, "<u8")
-                read = partial(_read, file, start, hashes.get(entry))
-                receiver.fill(receiver.slots[entry], read, bounds)
-    finally:
-        receiver.wait()
-    for index, (part, file) in enumerate(files.parts):
-        if verify:
-            check_part_data(files.manifest, part, file, hashes)
-        check_part_identity(files.folder, files.manifest, part)  # it may have been replaced since
-        receiver.part_is_right(index)
+class Reader:
+    def __init__(self, files: RankFiles, rank: int, device: torch.device, verify: bool) -> None:
+        self._files, self._rank, self._device, self._verify = files, rank, device, verify
+        self._plan = files.manifest.plan
+        self._places = {
+            index: (file, start)
+            for part, file in files.parts
+            for index, start in part.offsets.items()
+        }
+        self._transfer = Transfer(device)
+        self._early: dict[int, Tensor] = {}
+        self._hashes: dict[int, Array] = {}
+
+    def start(self, blueprint: Blueprint, dtype: torch.dtype, free: int | None) -> None:
+        """Begin on the tensors that need no cast and no stacking, and so need no model yet."""
+        entries, as_stored = self._plan.entries, (dtype, torch.int8)
+        shapes = [entry.pieces(self._plan.tp).shapes[self._rank] for entry in entries]
+        sizes = [
+            prod(shape) * (1 if entry.dtype == "I8" else dtype.itemsize)
+            for entry, shape in zip(entries, shapes, strict=True)
+        ]
+        # The model may turn out to want some in float32, and then holds those twice for a while.
+        spare = spare_bytes(sum(sizes), free, self._device)
+        if spare >= 0:
+            self._transfer.reserve(sum(sizes))
+        for index in self._places:
+            weight = blueprint.weights.get(entries[index].name)
+            stored = TORCH_TYPES[entries[index].dtype]
+            if stored in as_stored and not (weight and weight.stack) and sizes[index] <= spare:
+                spare -= sizes[index]
+                self._early[index] = torch.empty(shapes[index], dtype=stored, device=self._device)
+                self._submit(index, self._early[index].view(-1))
+
+    def finish(self, receiver: Receiver) -> None:
+        for index in self._places:
+            slot = receiver.slots[index]
+            if index in self._early:
+                slot.destination.adopt(self._early.pop(index))
+            else:
+                self._submit(index, slot.target())
+        self._transfer.finish()
+        for part, file in self._files.parts:
+            if self._verify:
+                check_part_data(self._files.manifest, part, file, self._hashes)
+            # It may have been replaced since it was first checked.
+            check_part_identity(self._files.folder, self._files.manifest, part)
+        receiver.expect_nothing_more()
+
+    def close(self) -> None:
+        self._transfer.close()
+        self._early.clear()
+
+    def _submit(self, index: int, target: Tensor) -> None:
+        entry = self._plan.entries[index]
+        bounds = piece_bounds(self._plan, self._rank, index) if self._verify else None
+        if bounds:
+            self._hashes[index] = np.zeros(len(bounds) - 1, "<u8")
+        read = partial(_read, *self._places[index], self._hashes.get(index))
+        self._transfer.submit(entry.name, TORCH_TYPES[entry.dtype], target, read, bounds)
 
 
 def _read(file: File, start: int, hashes: Array | None, buffer: Array, index: int, at: int) -> None:

@@ -22,7 +22,7 @@ from shardprep.folder.layout import RECEIVER, digest_name
 from shardprep.runtime.rank_files import RankFiles
 from shardprep.runtime.skeleton import computed_buffers
 from shardprep.runtime.slots import Slot, share_bytes
-from shardprep.runtime.transfer import Fill, Transfer
+from shardprep.runtime.transfer import Transfer
 from shardprep.runtime.world import World
 
 HOW_TO_LOAD = (
@@ -96,18 +96,9 @@ class Receiver(nn.Module):
         if not self.loaded:
             raise ShardprepError(f"This model has no weights yet. {HOW_TO_LOAD}")
 
-    def fill(self, slot: Slot, fill: Fill, bounds: list[int] | None = None) -> None:
-        self._transfer = self._transfer or Transfer(self._device, share_bytes(self.slots))
-        self._transfer.submit(slot, fill, bounds)
-        self._awaited.pop(slot.name, None)
-
-    def part_is_right(self, index: int) -> None:
-        self._awaited.pop(digest_name(index), None)
-
-    def wait(self) -> None:
-        transfer, self._transfer = self._transfer, None
-        if transfer:
-            transfer.finish()
+    def expect_nothing_more(self) -> None:
+        """The caller has filled every slot, and checked every part, by itself."""
+        self._awaited.clear()
 
     def _receive(self, slot: Slot, tensor: Tensor) -> None:
         # DeepSpeed collects garbage after each file, which stalls the copying threads for a third
@@ -127,14 +118,18 @@ class Receiver(nn.Module):
         def from_mapped_file(buffer: Array, index: int, offset: int) -> None:
             np.copyto(buffer, mapped[offset : offset + len(buffer)])
 
+        if self._transfer is None:
+            self._transfer = Transfer(self._device)
+            self._transfer.reserve(share_bytes(self.slots))
         try:
-            self.fill(slot, from_mapped_file)
+            self._transfer.submit(slot.name, slot.dtype, slot.target(), from_mapped_file, None)
+            self._awaited.pop(slot.name, None)
         except torch.OutOfMemoryError as error:
             self._problem = ShardprepError(f"{slot.name} did not fit: {error}")
 
     def _receive_digest(self, index: int, expected: str, name: str, tensor: Tensor) -> None:
         if tensor.view(torch.uint8).numpy().tobytes().hex() == expected:
-            self.part_is_right(index)
+            self._awaited.pop(digest_name(index), None)
         else:
             self._problem = self._problem or foreign_part(f"The file loaded in place of {name}")
 
@@ -157,7 +152,9 @@ class Receiver(nn.Module):
         if self._froze_objects:
             gc.unfreeze()
         with self._world.together():
-            self.wait()
+            transfer, self._transfer = self._transfer, None
+            if transfer:
+                transfer.finish()
             if self._problem:
                 raise self._problem
             if self._awaited:

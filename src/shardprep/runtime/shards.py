@@ -1,5 +1,6 @@
 """The two ways to load shards."""
 
+from contextlib import closing
 from typing import Any, NoReturn
 
 import deepspeed
@@ -13,9 +14,9 @@ from shardprep.errors import ShardprepError
 from shardprep.folder.layout import DEEPSPEED_JSON, RECEIVER
 from shardprep.messages import say
 from shardprep.runtime.lockstep import Lockstep
-from shardprep.runtime.memory import check_room
+from shardprep.runtime.memory import check_room, free_memory
 from shardprep.runtime.rank_files import find_rank_files
-from shardprep.runtime.reader import read_parts
+from shardprep.runtime.reader import Reader
 from shardprep.runtime.receiver import INJECTION_POLICY, Receiver
 from shardprep.runtime.skeleton import build_skeleton
 from shardprep.runtime.slots import TORCH_TYPES, make_slots
@@ -79,21 +80,7 @@ class Shards:
 
     def empty_model(self) -> Any:
         """This rank's transformers model with no weights yet, for `deepspeed.init_inference`."""
-        files, manifest = self._files, self._files.manifest
-        with self._world.together():
-            config = read_config(files.folder)
-            blueprint = families.describe(config)
-            options = model_options(blueprint, manifest)
-            if self._attn_implementation:
-                options["attn_implementation"] = self._attn_implementation
-            model = build_skeleton(files.folder.folder, config, blueprint, self._dtype, options)
-            cut_model(model, blueprint, manifest, self._group, self.device)
-            slots = make_slots(model, blueprint, manifest, self.rank, self.device)
-            check_room(slots, blueprint, manifest, self.device)
-        receiver = Receiver(model, slots, files, self._world, self.device)
-        Lockstep(model, self._group, self.device, receiver.require_loaded)
-        model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
-        return model
+        return self._build_model(None)
 
     def tokenizer(self, **options: Any) -> Any:
         """The tokenizer stored with the shards. `options` go to `AutoTokenizer.from_pretrained`."""
@@ -104,6 +91,26 @@ class Shards:
             )
         options["trust_remote_code"] = False
         return transformers.AutoTokenizer.from_pretrained(folder.folder, **options)
+
+    def _build_model(self, reader: Reader | None) -> Any:
+        files, manifest = self._files, self._files.manifest
+        with self._world.together():  # before any rank has taken memory that they share
+            config, free = read_config(files.folder), free_memory(self.device)
+            blueprint = families.describe(config)
+        with self._world.together():
+            if reader:
+                reader.start(blueprint, self._dtype, free)
+            options = model_options(blueprint, manifest)
+            if self._attn_implementation:
+                options["attn_implementation"] = self._attn_implementation
+            model = build_skeleton(files.folder.folder, config, blueprint, self._dtype, options)
+            cut_model(model, blueprint, manifest, self._group, self.device)
+            slots = make_slots(model, blueprint, manifest, self.rank, self.device)
+            check_room(slots, blueprint, manifest, free, self.device)
+        receiver = Receiver(model, slots, files, self._world, self.device)
+        Lockstep(model, self._group, self.device, receiver.require_loaded)
+        model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
+        return model
 
     def _agree_on_dtype(self, wanted: str | None) -> torch.dtype:
         code = wanted or self._files.manifest.dtype
@@ -148,11 +155,12 @@ def load(
 
 
 def engine_of(shards: Shards, verify: bool = False) -> Any:
-    model = shards.empty_model()
-    with shards._world.together():
-        if verify:
-            shards._files.check_small_files()
-        read_parts(getattr(model, RECEIVER), shards._files, shards.rank, verify)
+    with closing(Reader(shards._files, shards.rank, shards.device, verify)) as reader:
+        model = shards._build_model(reader)
+        with shards._world.together():
+            if verify:
+                shards._files.check_small_files()
+            reader.finish(getattr(model, RECEIVER))
     return deepspeed.init_inference(model, **shards.options)
 
 

@@ -46,12 +46,16 @@ class Destination:
             self._tensor = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         return self._tensor
 
+    def adopt(self, tensor: Tensor) -> None:
+        """Take a tensor that was allocated before the model could say which dtype it wants."""
+        self._tensor = tensor
+
     def hold_place(self) -> None:
         """Empty but not meta: DeepSpeed wipes a model whose first parameter is on that device."""
         self._assign(torch.empty(0, dtype=self.dtype, device=self.device))
 
     def install(self) -> None:
-        tensor, self._tensor = self.tensor(), None
+        tensor, self._tensor = self.tensor().to(self.dtype), None
         module = self.owners[0][0]
         if self.dtype == torch.int8 and isinstance(module, ShardLinear) and module.transposed:
             tensor, module.transposed = tensor.T.contiguous(), False

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from shardprep.dtypes import Array
-from shardprep.runtime.slots import Slot
 from shardprep.views.cast import overflow
 from shardprep.write.workers import thread_count
 
 CHUNK_BYTES = 2**24
 
-# Fills a byte array from a slot's stored data, given the piece's index and byte offset.
+# Fills a byte array from a tensor's stored data, given the piece's index and byte offset.
 Fill = Callable[[Array, int, int], None]
 
 
 class _Piece(NamedTuple):
-    slot: Slot
+    name: str
+    dtype: torch.dtype  # as stored
     target: Tensor
     fill: Fill
     number: int
@@ -58,20 +58,30 @@ class _Lane(threading.local):
 
 
 class Transfer:
-    def __init__(self, device: torch.device, total_bytes: int) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device, self._lane = device, _Lane(device)
         self._pool = ThreadPoolExecutor(thread_count(), initializer=self._lane.start)
         self._batch: list[_Piece] = []
         self._pending: list[Future[None]] = []
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # memory that we are handed may still have work queued
-            # torch carves the weights out of this freed block, and saves a cudaMalloc for each.
-            with suppress(torch.OutOfMemoryError):
-                torch.empty(total_bytes, dtype=torch.uint8, device=device)
 
-    def submit(self, slot: Slot, fill: Fill, bounds: Sequence[int] | None = None) -> None:
-        """`bounds` are the byte offsets at which to divide the data; any will do by default."""
-        target, width = slot.target(), slot.dtype.itemsize
+    def reserve(self, size: int) -> None:
+        """torch carves the weights out of this freed block, and saves a cudaMalloc for each."""
+        if self._device.type == "cuda":
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def submit(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        target: Tensor,
+        fill: Fill,
+        bounds: Sequence[int] | None,
+    ) -> None:
+        """`bounds` are the byte offsets at which to divide the data, or None if any will do."""
+        width = dtype.itemsize
         size = target.numel() * width
         spans = pairwise(bounds or [*range(0, size, CHUNK_BYTES), size])
         for number, (start, stop) in enumerate(spans):
@@ -80,7 +90,7 @@ class Transfer:
                 self._flush()
                 at = 0
             piece, staged = target[start // width : stop // width], slice(at, at + stop - start)
-            self._batch.append(_Piece(slot, piece, fill, number, start, staged))
+            self._batch.append(_Piece(name, dtype, piece, fill, number, start, staged))
 
     def finish(self) -> None:
         try:
@@ -88,9 +98,14 @@ class Transfer:
             for future in self._pending:
                 future.result()
         finally:
-            self._pool.shutdown(cancel_futures=True)
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
+            self.close()
+
+    def close(self) -> None:
+        """Abandon whatever has not been copied yet."""
+        self._pool.shutdown(cancel_futures=True)
+        self._batch, self._pending = [], []
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
 
     def _flush(self) -> None:
         if self._batch:
@@ -101,16 +116,16 @@ class Transfer:
     def _copy(self, batch: list[_Piece]) -> None:
         buffer = self._lane.take(batch[-1].staged.stop)
         host, ahead = buffer.numpy(), self._device.type == "cuda"
-        for slot, target, fill, number, offset, staged in batch:
-            if target.is_cpu and target.dtype == slot.dtype:
+        for name, dtype, target, fill, number, offset, staged in batch:
+            if target.is_cpu and target.dtype == dtype:
                 fill(target.view(torch.uint8).numpy(), number, offset)
                 continue
             fill(host[staged], number, offset)
-            stored = buffer[staged].view(slot.dtype)
-            if target.dtype != slot.dtype:
+            stored = buffer[staged].view(dtype)
+            if target.dtype != dtype:
                 stored = stored.to(self._device, non_blocking=ahead)
             target.copy_(stored, non_blocking=ahead)
-            narrowed = target.dtype == torch.float16 != slot.dtype
+            narrowed = target.dtype == torch.float16 != dtype
             if narrowed and (target.isinf() & stored.isfinite()).any():
-                raise overflow(slot.name, "F16")
+                raise overflow(name, "F16")
         self._lane.give_back(buffer)
