@@ -52,24 +52,27 @@ class Reader:
                 self._early[index] = torch.empty(shapes[index], dtype=stored, device=self._device)
                 self._submit(index, self._early[index].view(-1))
 
-    def finish(self, receiver: Receiver) -> None:
+    def fill(self, receiver: Receiver) -> None:
+        """Begin on the rest. The receiver waits for them when it installs the weights."""
         for index in self._places:
             slot = receiver.slots[index]
             if index in self._early:
                 slot.destination.adopt(self._early.pop(index))
             else:
                 self._submit(index, slot.target())
+        receiver.rely_on(self._finish)
+
+    def close(self) -> None:
+        self._transfer.close()
+        self._early.clear()
+
+    def _finish(self) -> None:
         self._transfer.finish()
         for part, file in self._files.parts:
             if self._verify:
                 check_part_data(self._files.manifest, part, file, self._hashes)
             # It may have been replaced since it was first checked.
             check_part_identity(self._files.folder, self._files.manifest, part)
-        receiver.expect_nothing_more()
-
-    def close(self) -> None:
-        self._transfer.close()
-        self._early.clear()
 
     def _submit(self, index: int, target: Tensor) -> None:
         entry = self._plan.entries[index]

@@ -75,6 +75,7 @@ class Receiver(nn.Module):
         self._computed = computed_buffers(model)  # as they are before DeepSpeed rounds them
         self._restore_alibi = _alibi_restorer(getattr(model, "transformer", model))
         self._transfer: Transfer | None = None
+        self._finish: Callable[[], None] | None = None
         self._problem: ShardprepError | None = None
         self._may_freeze = gc.get_freeze_count() < 10_000  # else the script has frozen its own
         self._cast_seen = self._froze_objects = self.loaded = False
@@ -96,8 +97,9 @@ class Receiver(nn.Module):
         if not self.loaded:
             raise ShardprepError(f"This model has no weights yet. {HOW_TO_LOAD}")
 
-    def expect_nothing_more(self) -> None:
-        """The caller has filled every slot, and checked every part, by itself."""
+    def rely_on(self, finish: Callable[[], None]) -> None:
+        """In place of DeepSpeed: when `finish` returns, every slot is full and every part right."""
+        self._finish = finish
         self._awaited.clear()
 
     def _receive(self, slot: Slot, tensor: Tensor) -> None:
@@ -121,6 +123,7 @@ class Receiver(nn.Module):
         if self._transfer is None:
             self._transfer = Transfer(self._device)
             self._transfer.reserve(share_bytes(self.slots))
+            self._finish = self._transfer.finish
         try:
             self._transfer.submit(slot.name, slot.dtype, slot.target(), from_mapped_file, None)
             self._awaited.pop(slot.name, None)
@@ -152,9 +155,9 @@ class Receiver(nn.Module):
         if self._froze_objects:
             gc.unfreeze()
         with self._world.together():
-            transfer, self._transfer = self._transfer, None
-            if transfer:
-                transfer.finish()
+            finish, self._finish, self._transfer = self._finish, None, None
+            if finish:
+                finish()
             if self._problem:
                 raise self._problem
             if self._awaited:

@@ -160,8 +160,8 @@ def engine_of(shards: Shards, verify: bool = False) -> Any:
         with shards._world.together():
             if verify:
                 shards._files.check_small_files()
-            reader.finish(getattr(model, RECEIVER))
-    return deepspeed.init_inference(model, **shards.options)
+            reader.fill(getattr(model, RECEIVER))
+        return deepspeed.init_inference(model, **shards.options)
 
 
 def _whole_only(*args: Any, **kwargs: Any) -> NoReturn:
