@@ -121,7 +121,7 @@ def test_writers_wait_for_a_slow_disk(disk, larger, tmp_path, monkeypatch):
     """So the work that a power cut can lose is bounded."""
     at_risk, flushed = [], [0]
 
-    def slow_sync(path):
+    def slow_sync(path, release=False):
         before = disk.written
         time.sleep(0.02)
         at_risk.append(disk.written - flushed[-1])

@@ -8,9 +8,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from shardprep import page_cache
 from shardprep.errors import ShardprepError
 
 LONGEST_SKIP = 2**16  # a shorter gap is cheaper to read through than to ask around
+_WORTH_RELEASING = 2**20  # bytes
+_RELEASE_EVERY = 2**25
 
 
 class Extent(NamedTuple):
@@ -47,6 +50,9 @@ class File(ABC):
     def gather(self, start: int, stop: int) -> None:  # noqa: B027 (optional)
         """A hint that this range will be read in many small pieces, at scattered times."""
 
+    def read_once(self) -> None:  # noqa: B027 (optional)
+        """A hint that what is read from now on will not be wanted again."""
+
     @contextmanager
     def run(self, start: int, stop: int) -> Iterator[None]:
         """Let this thread's consecutive reads inside the range share one stream."""
@@ -78,14 +84,18 @@ class File(ABC):
 class LocalFile(File):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path), path.stat().st_size)
-        self.path = path
+        self.path, self._read_once = path, False
+
+    def read_once(self) -> None:
+        self._read_once = True
 
     def stamp(self) -> str:
         status = self.path.stat()
         return f"{self.path.name} {status.st_size} {status.st_mtime_ns}"
 
     def _open(self, start: int, stop: int) -> Stream:
-        return _LocalStream(self.path, start, stop)
+        passing = self._read_once and stop - start >= _WORTH_RELEASING
+        return (_PassingStream if passing else _LocalStream)(self.path, start, stop)
 
 
 class _LocalStream(Stream):
@@ -93,8 +103,7 @@ class _LocalStream(Stream):
         super().__init__(start, stop)
         self._path = path
         self._descriptor = os.open(path, os.O_RDONLY)
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        page_cache.read_ahead(self._descriptor)
 
     def read_at(self, offset: int, buffer: memoryview) -> None:
         self.position = offset + len(buffer)
@@ -106,6 +115,31 @@ class _LocalStream(Stream):
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+class _PassingStream(_LocalStream):
+    """Leaves the page cache as it found it: a range that had to come from the disk is released."""
+
+    def __init__(self, path: Path, start: int, stop: int) -> None:
+        super().__init__(path, start, stop)
+        self._start = self._released = start
+        # The middle, since reads of the neighbouring ranges spill over both ends.
+        self._from_disk = page_cache.is_absent(self._descriptor, (start + stop) // 2)
+
+    def read_at(self, offset: int, buffer: memoryview) -> None:
+        super().read_at(offset, buffer)
+        if self.position - self._released >= _RELEASE_EVERY:
+            self._release()
+
+    def close(self) -> None:
+        self._release()
+        super().close()
+
+    def _release(self) -> None:
+        # From the start each time: the kernel spares a large page that a range covers in part.
+        if self._from_disk and self.position > self._start:
+            page_cache.release(self._descriptor, self._start, self.position - self._start)
+        self._released = self.position
 
 
 def truncated(name: str) -> ShardprepError:

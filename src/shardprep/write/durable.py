@@ -3,15 +3,19 @@
 import os
 from pathlib import Path
 
+from shardprep import page_cache
+
 TEMPORARY = "shardprep.tmp"
 _WORTH_A_REQUEST = 2**20  # bytes
 
 
-def sync(path: Path) -> None:
+def sync(path: Path, release: bool = False) -> None:
     """Flush a file or a folder's listing, whichever descriptor wrote to it."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+        if release:
+            page_cache.release(descriptor)
     finally:
         os.close(descriptor)
 
@@ -24,9 +28,8 @@ def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
 
 
 def start_flushing(descriptor: int, offset: int, size: int) -> None:
-    """Linux answers this advice by starting to write dirty pages out; it drops only clean ones."""
-    if size >= _WORTH_A_REQUEST and hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+    if size >= _WORTH_A_REQUEST:
+        page_cache.release(descriptor, offset, size)
 
 
 def write_atomically(folder: Path, name: str, data: bytes) -> None:

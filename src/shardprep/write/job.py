@@ -70,6 +70,8 @@ class Job:
             sizes = writer.sizes | {name: len(data) for name, data in self.small_files.items()}
             if output.begin(sizes, force):
                 say(f"Resuming the unfinished work in {folder}.")
+            for file in self.source_files:
+                file.read_once()
             parts = writer.write(self.tensors, claim, action)
             if self.recipe() != claim.recipe:
                 raise ShardprepError(

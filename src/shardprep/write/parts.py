@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +114,7 @@ class PartWriter(Sink):
                 batch, self._waiting, writing = self._waiting, [], self._writing
             try:
                 paths = {path for part, _, _ in batch for path in self._paths[part]}
-                Workers[Path](_SYNCS_AT_ONCE).run(sync, paths)
+                Workers[Path](_SYNCS_AT_ONCE).run(partial(sync, release=True), paths)
                 if batch:
                     self._journal.append([block for _, block, _ in batch], self.hashes)
             except Exception as error:

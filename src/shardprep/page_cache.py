@@ -1,0 +1,31 @@
+"""Advice that keeps data which passes only once from filling the page cache.
+
+Reusing the same few pages costs the kernel far less than finding new ones, and evicts nothing that
+other programs want. Where the system takes no advice, these do nothing.
+"""
+
+import os
+from contextlib import suppress
+
+
+def read_ahead(descriptor: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+
+
+def release(descriptor: int, offset: int = 0, size: int = 0) -> None:
+    """Drop the clean pages, and start writing the dirty ones out. A size of 0 runs to the end."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def is_absent(descriptor: int, offset: int) -> bool:
+    """True only if the system says that reading this byte would wait for the disk."""
+    if hasattr(os, "RWF_NOWAIT"):
+        try:
+            os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
+        except (OSError, NotImplementedError) as error:
+            return isinstance(error, BlockingIOError)
+    return False
