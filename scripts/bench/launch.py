@@ -93,10 +93,14 @@ def logits_of(model):
     return model(prompt(model.device)).logits.float().cpu()
 
 
-def plain_logits(source, dtype):
+def plain_logits(source, dtype, adapter=None):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    if adapter:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
     return logits_of(model.cuda() if torch.cuda.is_available() else model)
 
 

@@ -1,6 +1,7 @@
 """From the call to a ready engine on a GPU, then decoding, against DeepSpeed's own routes."""
 
 import gc
+import os
 import re
 import shutil
 import statistics
@@ -14,7 +15,8 @@ import torch
 from bench import launch, models
 from bench.measure import (
     SHARDPREP,
-    print_row,
+    in_shuffled_rounds,
+    print_progress,
     print_table,
     read_all,
     set_cache,
@@ -30,8 +32,8 @@ CAST, INT8, READ = "shardprep.load(dtype=bfloat16)", "shardprep.load, int8", "pl
 LIBRARY = "fastsafetensors, files to GPU only"
 _NEW_TOKENS = 6
 _HEADER = [
-    *("", "first load, s", "all loads, s", "ratio", "host GB a rank", "GPU GB a rank"),
-    *("over its weights", "logit error", "ms a token"),
+    *("", "launches", "first load, s", "ratio", "second load, s", "ratio", "host GB a rank"),
+    *("GPU GB a rank", "over its weights", "logit error", "ms a token"),
 ]
 
 
@@ -103,18 +105,17 @@ def _read_with_fastsafetensors(folder):
     loader.close()
 
 
-def _load_repeatedly(label, folder, cache, repeats):
-    """In one launch, giving all GPU and pinned memory back in between."""
-    results = []
-    for _ in range(repeats):
+def _load_in_fresh_ranks(label, folder, cache):
+    """Warm, it loads a second time, which leaves out whatever a process does only once."""
+    if label == LIBRARY:  # its default bypasses the page cache
+        os.environ["FASTSAFETENSORS_ODIRECT"] = str(int(cache == "cold"))
+    results = [_load_once(label, folder, cache == "warm" and label in (AUTOTP, OURS, INT8))]
+    if cache == "warm":
         gc.collect()
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()
         torch.distributed.barrier()
-        if torch.distributed.get_rank() == 0 and (cache == "cold" or not results):
-            set_cache(folder, cache)
-        torch.distributed.barrier()
-        results.append(_load_once(label, folder, cache == "warm" and label in (AUTOTP, OURS, INT8)))
+        results.append(_load_once(label, folder, False))
     return results
 
 
@@ -137,27 +138,21 @@ def main(options):
     (expected,) = launch.in_ranks(1, launch.plain_logits, source, torch.float16)
 
     def measure(cache, labels):
-        print_table(f"{cache.capitalize()} page cache, tp={TP}", _HEADER, [])
-        baseline = None
-        for label in (label for label in labels if re.search(options.only, f"{cache} {label}")):
-            folder, rounds = source if label in (AUTOTP, STOCK) else shards, []
-            slow = cache == "cold" or label == STOCK
-            repeats = (options.repeats + 1) // 2 if slow else options.repeats
+        runs = {label: [] for label in labels if re.search(options.only, f"{cache} {label}")}
+        if not find_spec("fastsafetensors"):
+            runs.pop(LIBRARY, None)
+        for turn, label in in_shuffled_rounds(runs, options.repeats):
+            if (cache == "cold" or label == STOCK) and 2 * turn >= options.repeats:
+                continue  # the slow ones run half as often
+            folder = source if label in (AUTOTP, STOCK) else shards
+            set_cache(folder, cache)
             if label == READ:
-                for _ in range(repeats):
-                    set_cache(folder, cache)
-                    rounds.append([{"seconds": read_all(folder, 4 * TP)}])
+                ranks = [[{"seconds": read_all(folder, 4 * TP)}]]
             else:
-                ranks = launch.in_ranks(TP, _load_repeatedly, label, folder, cache, repeats)
-                rounds = list(zip(*ranks, strict=True))
-            seconds = [max(rank["seconds"] for rank in ranks) for ranks in rounds]
-            baseline = baseline or statistics.median(seconds)
-            times = [
-                f"{seconds[0]:.2f}",
-                spread(seconds),
-                f"{statistics.median(seconds) / baseline:.2f}",
-            ]
-            print_row([label, *times, *_details(label, rounds, expected)])
+                ranks = launch.in_ranks(TP, _load_in_fresh_ranks, label, folder, cache)
+            runs[label].append(list(zip(*ranks, strict=True)))
+            print_progress(cache, label, *map(_seconds, runs[label][-1]))
+        _report(f"{cache.capitalize()} page cache, tp={TP}", runs, expected)
 
     def make_shards(*extra):
         shutil.rmtree(shards, ignore_errors=True)
@@ -169,14 +164,31 @@ def main(options):
         make_shards("--quantize", "int8")
         measure("warm", [INT8])
     make_shards()
-    measure("warm", [OURS, AUTOTP, OUR_CHECKPOINT, STOCK, CAST])
+    measure("warm", [OURS, AUTOTP, OUR_CHECKPOINT, STOCK, CAST, LIBRARY])
     share = size_of(shards) // TP
     floor = max(launch.in_ranks(TP, _pinned_copy_seconds, share))
     print(f"\nPinned host-to-device ceiling: {floor:.2f} s, {TP * share / floor / 1e9:.1f} GB/s.")
-    if find_spec("fastsafetensors"):
-        measure("warm", [LIBRARY])
-    measure("cold", [READ, OURS, OUR_CHECKPOINT, AUTOTP])
+    measure("cold", [READ, OURS, OUR_CHECKPOINT, AUTOTP, LIBRARY])
     shutil.rmtree(shards)
+
+
+def _seconds(ranks):
+    return max(rank["seconds"] for rank in ranks)
+
+
+def _report(title, runs, expected):
+    """`runs[label][launch][load][rank]`. Ratios are to the first row."""
+    rows, baselines = [], {}
+    for label, launches in runs.items():
+        times = ["", "", "", ""]
+        for index, loads in enumerate(zip(*launches, strict=True)):
+            seconds = [_seconds(ranks) for ranks in loads]
+            median = statistics.median(seconds)
+            ratio = median / baselines.setdefault(index, median)
+            times[2 * index : 2 * index + 2] = spread(seconds), f"{ratio:.2f}"
+        rounds = [ranks for loads in launches for ranks in loads]
+        rows.append([label, len(launches), *times, *_details(label, rounds, expected)])
+    print_table(title, _HEADER, rows)
 
 
 def _details(label, rounds, expected):
@@ -186,10 +198,11 @@ def _details(label, rounds, expected):
         error = max(launch.error_of(rank["logits"], expected) for rank in ranks)
         if label not in (AUTOTP, STOCK) and not error < 0.15:  # a wrong cut gives 0.3 or more
             sys.exit(f"{label} gives wrong logits: the error is {error}.")
+        tokens = [ranks[0]["token"] for ranks in rounds if "token" in ranks[0]]
         cells += [
             f"{max(rank['gpu'] for rank in ranks) / 1e9:.2f}",
             f"{max(rank['gpu'] / rank['weights'] for rank in ranks):.3f}",
             f"{error:.4f}",
-            spread([ranks[0]["token"] for ranks in rounds]) if "token" in ranks[0] else "",
+            spread(tokens) if tokens else "",
         ]
     return cells

@@ -1,6 +1,7 @@
 """Timing, memory, the page cache, and the table of results."""
 
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -69,6 +70,18 @@ def timed(command):
         return seconds, int(report.read()) * 1024 / 1e6
 
 
+def in_shuffled_rounds(labels, rounds):
+    """So that no contender always inherits the same one's leftovers in the disk and the cache."""
+    shuffler = random.Random(0)
+    for turn in range(rounds):
+        for label in shuffler.sample(list(labels), len(labels)):
+            yield turn, label
+
+
+def print_progress(cache, label, *seconds):
+    print(f"{cache} {label}:", *(f"{value:.2f} s" for value in seconds), file=sys.stderr)
+
+
 def spread(values):
     return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
@@ -76,8 +89,4 @@ def spread(values):
 def print_table(title, header, rows):
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
-        print_row(row)
-
-
-def print_row(row):
-    print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -11,10 +11,11 @@ from safetensors.torch import save_file
 from shardprep import families
 from shardprep.axes import shape_of
 
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 _FILE_BYTES = 2 * 10**9
 
 
-def opt_13b(layers):
+def opt_13b(layers, **changes):
     return transformers.OPTConfig(
         hidden_size=5120,
         ffn_dim=20480,
@@ -22,6 +23,7 @@ def opt_13b(layers):
         num_hidden_layers=layers,
         architectures=["OPTForCausalLM"],
         dtype="float16",
+        **changes,
     )
 
 
@@ -31,7 +33,11 @@ def qwen3_30b_a3b(layers):
 
 
 def gpt_oss_20b(layers):
-    return transformers.GptOssConfig(num_hidden_layers=layers, num_local_experts=32)
+    return transformers.GptOssConfig(
+        num_hidden_layers=layers,
+        num_local_experts=32,
+        quantization_config={"quant_method": "mxfp4"},
+    )
 
 
 @cache
@@ -107,6 +113,7 @@ def generate_lora(folder, config, rank=16):
                     "", shape, index
                 )
     save_file(factors, folder / "adapter_model.safetensors")
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    targets = sorted({name.split(".")[-3] for name in factors})
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     return folder

@@ -1,15 +1,26 @@
 """split, verify and merge against `cp -r` and a plain read, round by round in one run."""
 
+import functools
 import re
 import shutil
 import statistics
 import sys
-from collections import defaultdict
 
 import torch
 
 from bench import launch, models
-from bench.measure import SHARDPREP, evict, print_table, read_all, set_cache, size_of, spread, timed
+from bench.measure import (
+    SHARDPREP,
+    evict,
+    in_shuffled_rounds,
+    print_progress,
+    print_table,
+    read_all,
+    set_cache,
+    size_of,
+    spread,
+    timed,
+)
 
 COPY = "cp -r, sync"
 _RIGHT = 0.05  # bfloat16's own error is about 0.01, and a wrong cut gives 0.3 or more
@@ -35,7 +46,12 @@ def contenders(work, layers):
         "split --quantize int8": (plain, ["--quantize", "int8"]),
         "split --layout kernel": (plain, ["--layout", "kernel"]),
         "split --adapter": (plain, ["--adapter", lora]),
-        "split from FP8": (other("fp8", opt, encode=models.as_fp8), bfloat16),
+        "split from FP8": (
+            other(
+                "fp8", models.opt_13b(layers, quantization_config=models.FP8), encode=models.as_fp8
+            ),
+            bfloat16,
+        ),
         "split from MXFP4": (
             other("mxfp4", models.gpt_oss_20b(max(1, layers // 3)), encode=models.as_mxfp4),
             bfloat16,
@@ -56,22 +72,25 @@ def main(options):
     if re.search(options.only, "merge"):
         commands["merge"] = shards, [*SHARDPREP, "merge", shards, "--output", output]
 
+    # Every ratio rests on cp, whose time varies the most, so it runs three times in a round.
+    labels, folders = [COPY, COPY, *commands], {shards, *(f for f, _ in commands.values())}
     for cache in ("warm", "cold"):
-        runs, sizes = defaultdict(list), {}
-        for _ in range(options.repeats):
-            for label, (folder, command) in commands.items():
-                shutil.rmtree(output, ignore_errors=True)
-                for other in {other for other, _ in commands.values()} - {folder}:
-                    evict(other)
-                set_cache(folder, cache)
-                runs[label].append(timed(command))
-                sizes[label] = size_of(folder), size_of(output)
+        runs, sizes = {label: [] for label in commands}, {}
+        for _, label in in_shuffled_rounds(labels, options.repeats):
+            folder, command = commands[label]
+            shutil.rmtree(output, ignore_errors=True)
+            for other in folders - {folder}:
+                evict(other)
+            set_cache(folder, cache)
+            runs[label].append(timed(command))
+            sizes[label] = size_of(folder), size_of(output)
+            print_progress(cache, label, runs[label][-1][0])
         _report(f"{cache.capitalize()} page cache", runs, sizes)
     shutil.rmtree(output)
     if re.search(options.only, "verify"):
         _verify(shards, options.repeats)
     if re.search(options.only, "logits"):
-        _check_logits(source, commands, output)
+        _check_logits(commands, output)
     shutil.rmtree(shards)
 
 
@@ -112,12 +131,13 @@ def _verify(shards, repeats):
     print_table("Reading", ["", "seconds", "ratio"], rows)
 
 
-def _check_logits(source, commands, output):
-    (expected,) = launch.in_ranks(1, launch.plain_logits, source, torch.bfloat16)
-    rows = []
+def _check_logits(commands, output):
+    """The kernel layout runs only on a GPU; the peers suite compares it with DeepSpeed's files."""
+    rows, plain_logits = [], functools.cache(launch.in_ranks)
     for label, (folder, command) in commands.items():
-        comparable = folder.name.startswith(("opt-", "bin-")) and label.startswith("split")
-        if comparable and not re.search("kernel|adapter", label):
+        if label.startswith("split") and "kernel" not in label:
+            adapter = command[-1] if "--adapter" in command else None
+            (expected,) = plain_logits(1, launch.plain_logits, folder, torch.bfloat16, adapter)
             timed(command)
             ranks = 8 if "tp=8" in label else 4
             logits = launch.in_ranks(ranks, launch.shard_logits, output, torch.bfloat16)
