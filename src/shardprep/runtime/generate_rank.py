@@ -23,6 +23,8 @@ def _choose_device() -> None:
 
 def _answer(request: dict[str, Any]) -> str:
     _choose_device()
+    import torch
+
     from shardprep.runtime.shards import Shards, engine_of
 
     shards = Shards(request["shards"], revision=request["revision"])
@@ -47,6 +49,7 @@ def _answer(request: dict[str, Any]) -> str:
         **{key: inputs[key].to(shards.device) for key in ("input_ids", "attention_mask")},
         max_new_tokens=min(room, request["max_new_tokens"]),
     )
+    torch.distributed.destroy_process_group()  # or NCCL warns at exit
     new = tokens[0] if model.config.is_encoder_decoder else tokens[0, length:]
     return str(tokenizer.decode(new, skip_special_tokens=True))
 
