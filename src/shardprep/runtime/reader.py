@@ -42,6 +42,7 @@ class Reader:
         ]
         # The model may turn out to want some in float32, and then holds those twice for a while.
         spare = spare_bytes(sum(sizes), free, self._device)
+        self._transfer.leave_a_core()
         if spare >= 0:
             self._transfer.reserve(sum(sizes))
         for index in self._places:

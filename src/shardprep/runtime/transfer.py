@@ -63,8 +63,13 @@ class Transfer:
         self._pool = ThreadPoolExecutor(thread_count(), initializer=self._lane.start)
         self._batch: list[_Piece] = []
         self._pending: list[Future[None]] = []
+        self._caller_is_idle = threading.Event()
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # memory that we are handed may still have work queued
+
+    def leave_a_core(self) -> None:
+        """Rest one thread until `finish`, for a caller that has work of its own meanwhile."""
+        self._pool.submit(self._caller_is_idle.wait)
 
     def reserve(self, size: int) -> None:
         """torch carves the weights out of this freed block, and saves a cudaMalloc for each."""
@@ -93,6 +98,7 @@ class Transfer:
             self._batch.append(_Piece(name, dtype, piece, fill, number, start, staged))
 
     def finish(self) -> None:
+        self._caller_is_idle.set()
         try:
             self._flush()
             for future in self._pending:
@@ -102,6 +108,7 @@ class Transfer:
 
     def close(self) -> None:
         """Abandon whatever has not been copied yet."""
+        self._caller_is_idle.set()
         self._pool.shutdown(cancel_futures=True)
         self._batch, self._pending = [], []
         if self._device.type == "cuda":
