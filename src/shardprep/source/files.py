@@ -12,7 +12,7 @@ from shardprep import page_cache
 from shardprep.errors import ShardprepError
 
 LONGEST_SKIP = 2**16  # a shorter gap is cheaper to read through than to ask around
-_WORTH_RELEASING = 2**20  # bytes
+_WORTH_RELEASING = 2**23  # bytes; above the spans that a strided tensor reads again for each row
 _RELEASE_EVERY = 2**25
 
 
