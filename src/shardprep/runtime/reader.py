@@ -1,4 +1,4 @@
-"""The fast way to fill a rank's slots: read its files directly, while the model is being built."""
+"""Fills a rank's slots by reading its files directly, while the model is being built."""
 
 from functools import partial
 from math import prod
