@@ -8,14 +8,11 @@ import torch
 
 import shardprep
 from support.models import assert_same_tensors, plain_model, save_model
-from support.ranks import load_engine
+from support.ranks import float16_allowed, load_engine
 
 
 def weights_of(route, folder):
-    import deepspeed
-
-    accelerator = type(deepspeed.get_accelerator())
-    with mock.patch.object(accelerator, "is_fp16_supported", return_value=True):
+    with float16_allowed():
         return load_engine(route, folder).module.cpu().state_dict()
 
 

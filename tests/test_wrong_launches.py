@@ -21,7 +21,7 @@ from support.models import (
     tokens_of,
 )
 from support.processes import ROOT, finish, free_port, run, start, torchrun
-from support.ranks import ROUTES, load_engine, outputs_of
+from support.ranks import ROUTES, float16_allowed, load_engine, outputs_of
 
 both_routes = pytest.mark.parametrize("route", ROUTES)
 PART = "rank-01/part-00001.safetensors"
@@ -178,10 +178,7 @@ def test_a_cast_that_overflows_while_loading(ranks, tmp_path):
 
 
 def load_as_float16(folder):
-    import deepspeed
-
-    accelerator = type(deepspeed.get_accelerator())
-    with mock.patch.object(accelerator, "is_fp16_supported", return_value=True):
+    with float16_allowed():
         shardprep.load(folder, dtype="float16")
 
 

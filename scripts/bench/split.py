@@ -131,13 +131,18 @@ def _verify(shards, repeats):
     print_table("Reading", ["", "seconds", "ratio"], rows)
 
 
+@functools.cache
+def _expected_logits(source, adapter):
+    return launch.in_ranks(1, launch.plain_logits, source, torch.bfloat16, adapter)[0]
+
+
 def _check_logits(commands, output):
     """The kernel layout runs only on a GPU; the peers suite compares it with DeepSpeed's files."""
-    rows, plain_logits = [], functools.cache(launch.in_ranks)
+    rows = []
     for label, (folder, command) in commands.items():
         if label.startswith("split") and "kernel" not in label:
             adapter = command[-1] if "--adapter" in command else None
-            (expected,) = plain_logits(1, launch.plain_logits, folder, torch.bfloat16, adapter)
+            expected = _expected_logits(folder, adapter)
             timed(command)
             ranks = 8 if "tp=8" in label else 4
             logits = launch.in_ranks(ranks, launch.shard_logits, output, torch.bfloat16)

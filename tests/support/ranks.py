@@ -12,6 +12,7 @@ import tempfile
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest import mock
 
 from support.processes import deepspeed_launcher, start, torchrun
 
@@ -95,6 +96,14 @@ def outputs_of(route, shards, generate=True, **options):
 
     model = load_engine(route, shards, **options).module
     return logits_of(model), tokens_of(model) if generate else None
+
+
+def float16_allowed():
+    """For loading only: DeepSpeed refuses float16 on a CPU that can't compute in it."""
+    import deepspeed
+
+    accelerator = type(deepspeed.get_accelerator())
+    return mock.patch.object(accelerator, "is_fp16_supported", return_value=True)
 
 
 def share_the_gpu():

@@ -47,21 +47,19 @@ def check_room(
     device: torch.device,
 ) -> None:
     share = share_bytes(slots)
-    if free is None:
+    if free is None or spare_bytes(share, free, device) >= 0:
         return
     if device.type == "cpu":
         ranks = _local_ranks()
-        if share * ranks > free:
-            raise ShardprepError(
-                f"On the CPU this machine's {ranks} ranks need {format_size(share * ranks)}, and "
-                f"{format_size(free)} of memory is free. Use GPUs, a machine with more memory, "
-                "or smaller shards (--dtype bfloat16, --quantize int8)."
-            )
-    elif share > free:
         raise ShardprepError(
-            f"This rank's weights take {format_size(share)}, and {device} has "
-            f"{format_size(free)} free. {_larger_tp(slots, blueprint, manifest, free)}"
+            f"On the CPU this machine's {ranks} ranks need {format_size(share * ranks)}, and "
+            f"{format_size(free)} of memory is free. Use GPUs, a machine with more memory, "
+            "or smaller shards (--dtype bfloat16, --quantize int8)."
         )
+    raise ShardprepError(
+        f"This rank's weights take {format_size(share)}, and {device} has "
+        f"{format_size(free)} free. {_larger_tp(slots, blueprint, manifest, free)}"
+    )
 
 
 def _larger_tp(slots: list[Slot], blueprint: Blueprint, manifest: Manifest, free: int) -> str:
