@@ -17,7 +17,7 @@ def weights_of(route, folder):
 
 
 def reads_before_the_skeleton(folder):
-    from shardprep.runtime import reader, shards, transfer
+    from shardprep.runtime import batches, reader, shards
 
     began, read, build, seen = threading.Event(), reader._read, shards.build_skeleton, []
 
@@ -30,7 +30,7 @@ def reads_before_the_skeleton(folder):
         return build(*arguments)
 
     with (
-        mock.patch.object(transfer, "CHUNK_BYTES", 2**16),
+        mock.patch.object(batches, "BATCH_BYTES", 2**16),
         mock.patch.object(reader, "_read", noted_read),
         mock.patch.object(shards, "build_skeleton", late_build),
     ):

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardprep.dtypes import Array
 from shardprep.families.blueprint import Blueprint
 from shardprep.folder.checks import check_part_data, check_part_identity, piece_bounds
-from shardprep.folder.checksums import block_hash
+from shardprep.runtime.batches import Blocks, Read
 from shardprep.runtime.memory import spare_bytes
 from shardprep.runtime.rank_files import RankFiles
 from shardprep.runtime.receiver import Receiver
@@ -23,11 +23,10 @@ class Reader:
     def __init__(self, files: RankFiles, rank: int, device: torch.device, verify: bool) -> None:
         self._files, self._rank, self._device, self._verify = files, rank, device, verify
         self._plan = files.manifest.plan
-        self._places = {
-            index: (file, start)
-            for part, file in files.parts
-            for index, start in part.offsets.items()
-        }
+        self._places: dict[int, tuple[Read, int]] = {}  # in the order of the files
+        for part, file in files.parts:
+            read = partial(_read, file)
+            self._places |= {index: (read, start) for index, start in part.offsets.items()}
         self._transfer = Transfer(device)
         self._early: dict[int, Tensor] = {}
         self._hashes: dict[int, Array] = {}
@@ -76,16 +75,15 @@ class Reader:
             check_part_identity(self._files.folder, self._files.manifest, part)
 
     def _submit(self, index: int, target: Tensor) -> None:
-        entry = self._plan.entries[index]
-        bounds = piece_bounds(self._plan, self._rank, index) if self._verify else None
-        if bounds:
+        entry, blocks = self._plan.entries[index], None
+        if self._verify:
+            bounds = piece_bounds(self._plan, self._rank, index)
             self._hashes[index] = np.zeros(len(bounds) - 1, "<u8")
-        read = partial(_read, *self._places[index], self._hashes.get(index))
-        self._transfer.submit(entry.name, TORCH_TYPES[entry.dtype], target, read, bounds)
+            blocks = Blocks(bounds, self._hashes[index])
+        read, start = self._places[index]
+        self._transfer.submit(entry.name, TORCH_TYPES[entry.dtype], target, read, start, blocks)
 
 
-def _read(file: File, start: int, hashes: Array | None, buffer: Array, index: int, at: int) -> None:
-    with file.stream(start + at, start + at + len(buffer)) as stream:
-        stream.read_at(start + at, buffer.data)
-    if hashes is not None:
-        hashes[index] = block_hash(buffer.data)
+def _read(file: File, buffer: Array, offset: int) -> None:
+    with file.stream(offset, offset + len(buffer)) as stream:
+        stream.read_at(offset, buffer.data)

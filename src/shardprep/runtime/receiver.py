@@ -117,7 +117,7 @@ class Receiver(nn.Module):
             return
         mapped = tensor.reshape(-1).view(torch.uint8).numpy()
 
-        def from_mapped_file(buffer: Array, index: int, offset: int) -> None:
+        def from_mapped_file(buffer: Array, offset: int) -> None:
             np.copyto(buffer, mapped[offset : offset + len(buffer)])
 
         if self._transfer is None:
@@ -125,7 +125,7 @@ class Receiver(nn.Module):
             self._transfer.reserve(share_bytes(self.slots))
             self._finish = self._transfer.finish
         try:
-            self._transfer.submit(slot.name, slot.dtype, slot.target(), from_mapped_file, None)
+            self._transfer.submit(slot.name, slot.dtype, slot.target(), from_mapped_file)
             self._awaited.pop(slot.name, None)
         except torch.OutOfMemoryError as error:
             self._problem = ShardprepError(f"{slot.name} did not fit: {error}")

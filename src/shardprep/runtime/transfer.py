@@ -1,67 +1,26 @@
-"""Moves bytes into a rank's tensors on several threads, through a few small pinned buffers."""
+"""Moves bytes into a rank's tensors on several threads."""
 
 import threading
-from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardprep.dtypes import Array
+from shardprep.folder.checksums import block_hash
+from shardprep.runtime import batches
+from shardprep.runtime.batches import Blocks, Packer, Piece, Read, Run
+from shardprep.runtime.staging import Staging
 from shardprep.views.cast import overflow
 from shardprep.write.workers import thread_count
-
-CHUNK_BYTES = 2**24
-
-# Fills a byte array from a tensor's stored data, given the piece's index and byte offset.
-Fill = Callable[[Array, int, int], None]
-
-
-class _Piece(NamedTuple):
-    name: str
-    dtype: torch.dtype  # as stored
-    target: Tensor
-    fill: Fill
-    number: int
-    offset: int
-    staged: slice  # its bytes in the staging buffer
-
-
-class _Lane(threading.local):
-    """A thread's stream and two buffers: one fills while the other is on its way to the GPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._buffers: list[tuple[Tensor, torch.cuda.Event | None]] = []
-
-    def start(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-            torch.cuda.set_stream(torch.cuda.Stream())
-
-    def take(self, size: int) -> Tensor:
-        if len(self._buffers) == 2:
-            buffer, copied = self._buffers.pop(0)
-            if copied:
-                copied.synchronize()
-            if len(buffer) >= size:
-                return buffer
-        pinned, size = self._device.type == "cuda", max(size, CHUNK_BYTES)
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-
-    def give_back(self, buffer: Tensor) -> None:
-        copied = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        self._buffers.append((buffer, copied))
 
 
 class Transfer:
     def __init__(self, device: torch.device) -> None:
-        self._device, self._lane = device, _Lane(device)
-        self._pool = ThreadPoolExecutor(thread_count(), initializer=self._lane.start)
-        self._batch: list[_Piece] = []
+        self._device, self._staging = device, Staging(device, thread_count())
+        self._pool = ThreadPoolExecutor(thread_count(), initializer=_own_stream, initargs=(device,))
+        self._packer = Packer()
         self._pending: list[Future[None]] = []
         self._caller_is_idle = threading.Event()
         if device.type == "cuda":
@@ -82,25 +41,18 @@ class Transfer:
         name: str,
         dtype: torch.dtype,
         target: Tensor,
-        fill: Fill,
-        bounds: Sequence[int] | None,
+        read: Read,
+        offset: int = 0,
+        blocks: Blocks | None = None,
     ) -> None:
-        """`bounds` are the byte offsets at which to divide the data, or None if any will do."""
-        width = dtype.itemsize
-        size = target.numel() * width
-        spans = pairwise(bounds or [*range(0, size, CHUNK_BYTES), size])
-        for number, (start, stop) in enumerate(spans):
-            at = -(-self._batch[-1].staged.stop // 64) * 64 if self._batch else 0
-            if at + stop - start > CHUNK_BYTES:
-                self._flush()
-                at = 0
-            piece, staged = target[start // width : stop // width], slice(at, at + stop - start)
-            self._batch.append(_Piece(name, dtype, piece, fill, number, start, staged))
+        """Fill the flat `target` from `offset` on, which is a multiple of the dtype's width."""
+        self._packer.add(name, dtype, target, read, offset, blocks)
+        self._send(self._packer.take_full())
 
     def finish(self) -> None:
         self._caller_is_idle.set()
         try:
-            self._flush()
+            self._send(self._packer.take_all())
             for future in self._pending:
                 future.result()
         finally:
@@ -110,29 +62,52 @@ class Transfer:
         """Abandon whatever has not been copied yet."""
         self._caller_is_idle.set()
         self._pool.shutdown(cancel_futures=True)
-        self._batch, self._pending = [], []
+        self._packer, self._pending = Packer(), []
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
-    def _flush(self) -> None:
-        if self._batch:
-            self._pending.append(self._pool.submit(self._copy, self._batch))
-            self._batch = []
+    def _send(self, ready: list[list[Run]]) -> None:
+        self._pending += [self._pool.submit(self._copy, batch) for batch in ready]
 
     @torch.inference_mode()
-    def _copy(self, batch: list[_Piece]) -> None:
-        buffer = self._lane.take(batch[-1].staged.stop)
-        host, ahead = buffer.numpy(), self._device.type == "cuda"
-        for name, dtype, target, fill, number, offset, staged in batch:
-            if target.is_cpu and target.dtype == dtype:
-                fill(target.view(torch.uint8).numpy(), number, offset)
-                continue
-            fill(host[staged], number, offset)
-            stored = buffer[staged].view(dtype)
-            if target.dtype != dtype:
-                stored = stored.to(self._device, non_blocking=ahead)
-            target.copy_(stored, non_blocking=ahead)
-            narrowed = target.dtype == torch.float16 != dtype
-            if narrowed and (target.isinf() & stored.isfinite()).any():
-                raise overflow(name, "F16")
-        self._lane.give_back(buffer)
+    def _copy(self, batch: list[Run]) -> None:
+        with self._staging.borrow(max(batches.BATCH_BYTES, batch[-1].end)) as buffer:
+            for run in batch:
+                if all(piece.target.is_cpu and not piece.is_cast for piece in run.pieces):
+                    _read_in_place(run)
+                else:
+                    _read_through(buffer[run.at : run.end], run)
+
+
+def _own_stream(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def _read_in_place(run: Run) -> None:
+    for piece in run.pieces:
+        data = piece.target.view(torch.uint8).numpy()
+        run.read(data, run.offset + piece.within_run.start)
+        _note_hash(piece, data)
+
+
+def _read_through(buffer: Array, run: Run) -> None:
+    run.read(buffer, run.offset)
+    for piece in run.pieces:
+        data, target = buffer[piece.within_run], piece.target
+        _note_hash(piece, data)
+        if not len(data):
+            continue
+        stored = torch.frombuffer(data, dtype=piece.dtype)  # unlike a view, keeps the GIL
+        if piece.is_cast:
+            stored = stored.to(target.device, non_blocking=target.is_cuda)
+        target.copy_(stored, non_blocking=target.is_cuda)
+        narrowed = piece.is_cast and target.dtype == torch.float16
+        if narrowed and (target.isinf() & stored.isfinite()).any():
+            raise overflow(piece.name, "F16")
+
+
+def _note_hash(piece: Piece, data: Array) -> None:
+    if piece.hash is not None:
+        piece.hash[0] = block_hash(data.data)
