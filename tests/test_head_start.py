@@ -17,9 +17,10 @@ def weights_of(route, folder):
 
 
 def reads_before_the_skeleton(folder):
-    from shardprep.runtime import batches, reader, shards
+    from shardprep.runtime import batches, shards
+    from shardprep.runtime.part_reader import PartReader
 
-    began, read, build, seen = threading.Event(), reader._read, shards.build_skeleton, []
+    began, read, build, seen = threading.Event(), PartReader.__call__, shards.build_skeleton, []
 
     def noted_read(*arguments):
         began.set()
@@ -31,7 +32,7 @@ def reads_before_the_skeleton(folder):
 
     with (
         mock.patch.object(batches, "BATCH_BYTES", 2**16),
-        mock.patch.object(reader, "_read", noted_read),
+        mock.patch.object(PartReader, "__call__", noted_read),
         mock.patch.object(shards, "build_skeleton", late_build),
     ):
         shardprep.load(folder)

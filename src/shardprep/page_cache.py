@@ -29,3 +29,11 @@ def is_absent(descriptor: int, offset: int) -> bool:
         except (OSError, NotImplementedError) as error:
             return isinstance(error, BlockingIOError)
     return False
+
+
+def is_present(descriptor: int, offset: int) -> bool:
+    """True only if this byte exists and the system says that it is in the cache."""
+    if hasattr(os, "RWF_NOWAIT"):
+        with suppress(OSError, NotImplementedError):
+            return os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+    return False

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardprep.dtypes import Array
 
-BATCH_BYTES = 2**24
+BATCH_BYTES = 2**23
 _ALIGNMENT = 64  # a byte's place in the buffer matches its offset in the source, modulo this
 
 # Fills a byte array from a source, starting at a byte offset.

@@ -1,6 +1,5 @@
 """Fills a rank's slots by reading its files directly, while the model is being built."""
 
-from functools import partial
 from math import prod
 
 import numpy as np
@@ -12,11 +11,11 @@ from shardprep.families.blueprint import Blueprint
 from shardprep.folder.checks import check_part_data, check_part_identity, piece_bounds
 from shardprep.runtime.batches import Blocks, Read
 from shardprep.runtime.memory import spare_bytes
+from shardprep.runtime.part_reader import PartReader
 from shardprep.runtime.rank_files import RankFiles
 from shardprep.runtime.receiver import Receiver
 from shardprep.runtime.slots import TORCH_TYPES
 from shardprep.runtime.transfer import Transfer
-from shardprep.source.files import File
 
 
 class Reader:
@@ -24,8 +23,8 @@ class Reader:
         self._files, self._rank, self._device, self._verify = files, rank, device, verify
         self._plan = files.manifest.plan
         self._places: dict[int, tuple[Read, int]] = {}  # in the order of the files
-        for part, file in files.parts:
-            read = partial(_read, file)
+        for part, _ in files.parts:
+            read = PartReader(files.folder.local_path(part.name))
             self._places |= {index: (read, start) for index, start in part.offsets.items()}
         self._transfer = Transfer(device)
         self._early: dict[int, Tensor] = {}
@@ -60,11 +59,13 @@ class Reader:
                 slot.destination.adopt(self._early.pop(index))
             else:
                 self._submit(index, slot.target())
+        self._places.clear()  # so that each part is unmapped as soon as it has been copied
         receiver.rely_on(self._finish)
 
     def close(self) -> None:
         self._transfer.close()
         self._early.clear()
+        self._places.clear()
 
     def _finish(self) -> None:
         self._transfer.finish()
@@ -82,8 +83,3 @@ class Reader:
             blocks = Blocks(bounds, self._hashes[index])
         read, start = self._places[index]
         self._transfer.submit(entry.name, TORCH_TYPES[entry.dtype], target, read, start, blocks)
-
-
-def _read(file: File, buffer: Array, offset: int) -> None:
-    with file.stream(offset, offset + len(buffer)) as stream:
-        stream.read_at(offset, buffer.data)
