@@ -24,6 +24,7 @@ from bench.measure import (
     spread,
     timed,
 )
+from shardprep.runtime.copying import BYPASSES_CACHE
 
 TP = 4
 AUTOTP, STOCK = "from_pretrained, then AutoTP", "DeepSpeed's checkpoint= on the original files"
@@ -132,6 +133,7 @@ def _pinned_copy_seconds(size):
 
 
 def main(options):
+    print(f"The compiled copy is {'in use' if BYPASSES_CACHE else 'not installed'}.")
     layers, shards = options.layers or 40, options.work / "shards"
     source = models.generate(options.work / f"opt-{layers}", models.opt_13b(layers))
     split = [*SHARDPREP, "split", "--model", source, "--tp", TP, "--output", shards]

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from shardprep.dtypes import Array
+from shardprep.runtime.copying import BYPASSES_CACHE
 
-BATCH_BYTES = 2**23
+BATCH_BYTES = 2**24 if BYPASSES_CACHE else 2**23  # an ordinary copy gains from staying in cache
 _ALIGNMENT = 64  # a byte's place in the buffer matches its offset in the source, modulo this
 
 # Fills a byte array from a source, starting at a byte offset.

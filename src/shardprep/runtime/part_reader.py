@@ -11,6 +11,7 @@ import numpy as np
 
 from shardprep import page_cache
 from shardprep.dtypes import Array
+from shardprep.runtime.copying import copy_bytes
 from shardprep.source.files import LocalFile
 
 
@@ -33,7 +34,7 @@ class PartReader:
             with LocalFile(self._path).stream(offset, stop) as stream:
                 stream.read_at(offset, buffer.data)
         else:
-            np.copyto(buffer, self._mapped[offset:stop])
+            copy_bytes(buffer, self._mapped[offset:stop])
 
     @cached_property
     def _descriptor(self) -> int:

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +18,7 @@ from shardprep.dtypes import Array
 from shardprep.errors import ShardprepError, some_of
 from shardprep.folder.checks import foreign_part
 from shardprep.folder.layout import RECEIVER, digest_name
+from shardprep.runtime.copying import copy_bytes
 from shardprep.runtime.rank_files import RankFiles
 from shardprep.runtime.skeleton import computed_buffers
 from shardprep.runtime.slots import Slot, share_bytes
@@ -118,7 +118,7 @@ class Receiver(nn.Module):
         mapped = tensor.reshape(-1).view(torch.uint8).numpy()
 
         def from_mapped_file(buffer: Array, offset: int) -> None:
-            np.copyto(buffer, mapped[offset : offset + len(buffer)])
+            copy_bytes(buffer, mapped[offset : offset + len(buffer)])
 
         if self._transfer is None:
             self._transfer = Transfer(self._device)

@@ -1,0 +1,3 @@
+from shardprep.dtypes import Array
+
+def copy(target: Array, source: Array, /) -> None: ...
