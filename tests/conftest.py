@@ -1,3 +1,4 @@
+import signal
 from contextlib import closing
 from functools import cache
 
@@ -10,6 +11,10 @@ from support.models import save_model
 from support.ranks import Ranks
 
 torch.set_num_threads(1)  # idle threads spin, and would take the cores from the ranks
+
+# A background job starts with SIGINT ignored, and so would the commands that the tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
