@@ -38,7 +38,7 @@ def is_mapped(path):
 
 @pytest.mark.parametrize("system", ["cached", "not cached", "will not map"])
 def test_ranges_are_right(system, part, monkeypatch):
-    monkeypatch.setattr(page_cache, "is_present", lambda *_: system != "not cached")
+    monkeypatch.setattr(page_cache, "is_cached", lambda *_: system != "not cached")
     if system == "will not map":
         monkeypatch.setattr(mmap, "mmap", refuse)
     reader = PartReader(part)
@@ -49,7 +49,7 @@ def test_ranges_are_right(system, part, monkeypatch):
 
 def test_a_part_once_found_cold_is_not_mapped_when_read_ahead_catches_up(part, monkeypatch):
     answers = iter([False, True])
-    monkeypatch.setattr(page_cache, "is_present", lambda *_: next(answers))
+    monkeypatch.setattr(page_cache, "is_cached", lambda *_: next(answers))
     reader = PartReader(part)
     assert read(reader, 0, 10) + read(reader, 10, 20) == DATA[:20]
     assert not is_mapped(part)
@@ -65,7 +65,7 @@ def test_a_part_cut_short_between_reads_is_reported(size, part):
 
 
 def test_the_file_is_let_go_with_the_reader(part, monkeypatch):
-    monkeypatch.setattr(page_cache, "is_present", lambda *_: True)
+    monkeypatch.setattr(page_cache, "is_cached", lambda *_: True)
     reader = PartReader(part)
     read(reader, 0, 10)
     assert is_mapped(part)

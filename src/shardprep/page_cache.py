@@ -21,19 +21,14 @@ def release(descriptor: int, offset: int = 0, size: int = 0) -> None:
             os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 
 
-def is_absent(descriptor: int, offset: int) -> bool:
-    """True only if the system says that reading this byte would wait for the disk."""
+def is_cached(descriptor: int, offset: int) -> bool | None:
+    """False if reading this byte would wait for the disk. None past the end, or if unknown."""
     if hasattr(os, "RWF_NOWAIT"):
         try:
-            os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-        except (OSError, NotImplementedError) as error:
-            return isinstance(error, BlockingIOError)
-    return False
-
-
-def is_present(descriptor: int, offset: int) -> bool:
-    """True only if this byte exists and the system says that it is in the cache."""
-    if hasattr(os, "RWF_NOWAIT"):
-        with suppress(OSError, NotImplementedError):
-            return os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
-    return False
+            if os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT):
+                return True
+        except BlockingIOError:
+            return False
+        except (OSError, NotImplementedError):
+            pass
+    return None

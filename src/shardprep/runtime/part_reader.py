@@ -28,7 +28,7 @@ class PartReader:
     def __call__(self, buffer: Array, offset: int) -> None:
         stop = offset + len(buffer)
         # The last byte, which also shows that the file is still long enough.
-        if not self._cold and not page_cache.is_present(self._descriptor, stop - 1):
+        if not self._cold and not page_cache.is_cached(self._descriptor, stop - 1):
             self._cold = True
         if self._cold or stop > len(self._mapped):
             with LocalFile(self._path).stream(offset, stop) as stream:

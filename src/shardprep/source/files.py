@@ -124,7 +124,7 @@ class _PassingStream(_LocalStream):
         super().__init__(path, start, stop)
         self._start = self._released = start
         # The middle, since reads of the neighbouring ranges spill over both ends.
-        self._from_disk = page_cache.is_absent(self._descriptor, (start + stop) // 2)
+        self._from_disk = page_cache.is_cached(self._descriptor, (start + stop) // 2) is False
 
     def read_at(self, offset: int, buffer: memoryview) -> None:
         super().read_at(offset, buffer)
