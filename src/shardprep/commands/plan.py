@@ -1,18 +1,16 @@
 """`shardprep plan`."""
 
-import os
 import re
-import subprocess
 from collections import Counter
 from typing import TypedDict
 
 from shardprep.axes import Axes, cut_of
 from shardprep.cuts import pieces_of
 from shardprep.dtypes import NAMES, WIDTH, parse_dtype
-from shardprep.errors import UsageError, explaining_os_errors
+from shardprep.errors import explaining_os_errors
+from shardprep.gpus import hardware
 from shardprep.planner import Item, check_tp, rank_bytes
 from shardprep.prepare.model import Model, check_quantize, open_model, prepare
-from shardprep.sizes import parse_size
 from shardprep.source.repository import StrPath
 
 CONTEXT_BYTES = 10**9  # the CUDA context and NCCL's buffers
@@ -70,7 +68,7 @@ def plan(
 ) -> Report:
     """Size the shards for each tp from headers alone. Returns what `--json` prints."""
     check_quantize(quantize)
-    gpus, gpu_bytes = _hardware(gpus, gpu_memory)
+    gpus, gpu_bytes = hardware(gpus, gpu_memory)
     cast_to = None if dtype is None else parse_dtype(dtype)
     source = open_model(model, revision)
     prepared = prepare(source, cast_to, quantize, headers_only=True)
@@ -153,30 +151,3 @@ def _tensor_kinds(items: list[Item], tp: int) -> list[TensorKind]:
             )
         )
     return rows
-
-
-def _hardware(gpus: int | None, memory: int | str | None) -> tuple[int | None, int | None]:
-    if gpus is not None and gpus < 1:
-        raise UsageError("--gpus must be at least 1.")
-    local = _local_gpus() if gpus is None or memory is None else []
-    gpu_bytes = min(local, default=None) if memory is None else parse_size(memory, "--gpu-memory")
-    gpus = gpus or len(local) or None
-    if (gpus is None) != (gpu_bytes is None):
-        raise UsageError("No local GPU was found, so give both --gpus and --gpu-memory.")
-    return gpus, gpu_bytes
-
-
-def _local_gpus() -> list[int]:
-    """Each visible GPU's memory in bytes."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
-    try:
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    chosen = [name.strip() for name in (visible or "").split(",") if name.strip()]
-    return [
-        int(mebibytes) * 2**20
-        for index, uuid, mebibytes in re.findall(r"^(\d+), (\S+), (\d+)$", listing, re.MULTILINE)
-        if visible is None or any(name == index or uuid.startswith(name) for name in chosen)
-    ]
