@@ -23,7 +23,8 @@ from shardprep.planner import Layout, check_tp, make_plan
 from shardprep.prepare.kernel_layout import to_kernel_layout
 from shardprep.prepare.model import check_quantize, open_adapter, open_model, output_config, prepare
 from shardprep.sizes import parse_size
-from shardprep.source.companions import has_tokenizer, read_companions, read_licence
+from shardprep.source.companions import has_tokenizer, read_companions
+from shardprep.source.licence import read_licence
 from shardprep.source.repository import StrPath, open_repository
 from shardprep.write.job import Job
 from shardprep.write.torch_parts import save_as_pt

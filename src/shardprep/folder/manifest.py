@@ -14,8 +14,9 @@ from shardprep.folder.checksums import file_checksum
 from shardprep.folder.layout import DEEPSPEED_JSON, SHARD_LAYOUTS, part_names
 from shardprep.json_files import is_count, parse_object
 from shardprep.planner import Entry, Plan
-from shardprep.source.companions import LICENCE_KEYS, is_companion
+from shardprep.source.companions import is_companion
 from shardprep.source.files import damaged
+from shardprep.source.licence import LICENCE_KEYS
 from shardprep.source.repository import Origin, Repository, is_inside
 from shardprep.source.stored import is_shape
 from shardprep.version import VERSION

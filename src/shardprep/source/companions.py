@@ -20,7 +20,6 @@ _TOKENIZER = (
 )
 _SETTINGS = ("generation_config.json", "*processor_config.json")
 _LEGAL = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY|USAGE_POLICY)[\w-]*(\.md|\.txt)?", re.I)
-LICENCE_KEYS = ("license", "license_name", "license_link")
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -51,13 +50,3 @@ def read_companions(model: Repository, tokenizer: Repository | None = None) -> d
             data = owner.read(name, limits.SMALL_FILE_BYTES)
             files[name] = as_plain_utf8(data) if name.endswith(".json") else data
     return files
-
-
-def read_licence(model: Repository) -> dict[str, str]:
-    """The licence lines of the model card's front matter."""
-    if not model.has("README.md"):
-        return {}
-    card = model.read("README.md", limits.CONFIG_BYTES).decode("utf-8-sig", "replace")
-    front = re.match(r"\s*---\s*?\n(.*?)\n---", card, re.DOTALL)
-    lines = re.findall(r"^(\w+):\s*(?:- )?['\"]?([^'\"\r\n]+)", front[1] if front else "", re.M)
-    return {key: value.strip() for key, value in lines if key in LICENCE_KEYS}
