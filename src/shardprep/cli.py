@@ -101,6 +101,7 @@ def split(**options: Any) -> None:
 @click.option(
     "--rank", "ranks", type=int, multiple=True, metavar="N", help="Only this rank. Repeatable."
 )
+@_revision
 def verify(**options: Any) -> None:
     """Check every file and checksum in SHARDS."""
     shardprep.verify(**options)
@@ -112,6 +113,7 @@ def verify(**options: Any) -> None:
 @click.argument("shards")
 @click.option("--output", required=True, metavar="DIR", help="The folder to write.")
 @_part_size
+@_revision
 @click.option("--force", is_flag=True, help="Replace shards or an unfinished merge in the folder.")
 def merge(**options: Any) -> None:
     """Turn SHARDS back into an ordinary checkpoint."""

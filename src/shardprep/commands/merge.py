@@ -20,11 +20,16 @@ _INDEX = "model.safetensors.index.json"
 
 @explaining_os_errors()
 def merge(
-    shards: StrPath, output: StrPath, *, max_part_size: int | str = "5GB", force: bool = False
+    shards: StrPath,
+    output: StrPath,
+    *,
+    max_part_size: int | str = "5GB",
+    force: bool = False,
+    revision: str | None = None,
 ) -> Path:
     """Put shards back together as a checkpoint that `from_pretrained` loads, and return it."""
     part_size, folder = parse_size(max_part_size, "--max-part-size"), Path(output).expanduser()
-    source = open_repository(shards, (MANIFEST,))
+    source = open_repository(shards, (MANIFEST,), revision)
     if not source.has(MANIFEST):
         read_manifest(source)  # says why there is none
     model = prepare(source, keep_int8=False)

@@ -25,13 +25,15 @@ def verify(
     source: StrPath | None = None,
     adapter: StrPath | None = None,
     ranks: Sequence[int] | None = None,
+    revision: str | None = None,
 ) -> None:
     """Check every file of a shard folder, and raise ShardprepError naming each bad one.
 
     With `source` (and the `adapter` that was merged, if any), also prove that the shards hold
     that model's values. `ranks` limits the check to the rank folders that this machine has.
+    `revision` is that of shards on the Hub.
     """
-    folder = open_repository(shards, (MANIFEST,))
+    folder = open_repository(shards, (MANIFEST,), revision)
     manifest = read_manifest(folder)
     tp = manifest.plan.tp
     if adapter is not None and source is None:
