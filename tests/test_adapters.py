@@ -37,6 +37,8 @@ PATTERNS = {"rank_pattern": {"v_proj": 2, r"1\.mlp\.up_proj": 6}, "alpha_pattern
         ("llama_tied", {"modules_to_save": ["lm_head"]}),
         ("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}),
         ("gpt2", {"target_modules": ["c_proj"], "modules_to_save": ["ln_f"]}),
+        ("gpt2", {"target_modules": ["wpe"]}),  # a square table
+        ("t5", {"target_modules": ["relative_attention_bias", "wi"]}),
     ],
 )
 def test_matches_peft(name, options, tiny, ranks, tmp_path):

@@ -12,7 +12,7 @@ from shardprep.families.blueprint import Blueprint
 from shardprep.families.names import bare
 from shardprep.json_files import parse_object
 from shardprep.prepare.matching import check_fit
-from shardprep.source.files import LocalFile
+from shardprep.source.files import File, LocalFile
 from shardprep.source.repository import Repository
 from shardprep.source.weights_file import read_weights
 from shardprep.tensor import Tensor
@@ -54,12 +54,13 @@ class Adapter:
             if value and key not in _UNDERSTOOD and value not in _HARMLESS_VALUES.get(key, ()):
                 raise self._refusal(f"sets {key:.60}={value!r:.60}, which shardprep can't merge")
         self.file = LocalFile(repository.local_path(weights))
+        self.files: list[File] = [self.file]
 
     def apply(self, model: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         usual = {bare(name): name for name in tensors}
         merged = dict(tensors)
         factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        strays = []
+        tables, strays = set(), []
         for key, tensor in read_weights(self.file).items():
             key = key.removeprefix("base_model.model.")
             factor = _FACTOR.fullmatch(key)
@@ -68,6 +69,8 @@ class Adapter:
                 strays.append(key)
             elif factor:
                 factors[factor[1]][factor[2] or factor[3]] = tensor
+                if factor[3]:  # any lookup table, whose update peft transposes
+                    tables.add(factor[1])
             else:
                 merged[name] = check_fit(f"The adapter's {key}", tensor, tensors[name].shape)
         if strays:
@@ -80,7 +83,7 @@ class Adapter:
             if name in model.tied or name in model.tied.values():
                 raise self._refusal(f"adapts {module}, whose weight is tied to another")
             weight = model.weights.get(name)
-            transposed = name == model.embedding_weight or bool(weight and weight.output_axis)
+            transposed = module in tables or bool(weight and weight.output_axis)
             merged[name] = self._merge(module, merged[name], pair, transposed)
         return merged
 
