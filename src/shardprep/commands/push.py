@@ -1,12 +1,10 @@
 """`shardprep push`."""
 
-from pathlib import Path
-
 from shardprep.commands.verify import verify
 from shardprep.errors import ShardprepError, explaining_os_errors
 from shardprep.folder.manifest import read_manifest
 from shardprep.hub.upload import Upload
-from shardprep.source.repository import Folder, StrPath
+from shardprep.source.repository import Folder, StrPath, local_path
 
 
 @explaining_os_errors()
@@ -22,7 +20,7 @@ def push(
 
     A new repo is private unless `public`. `force` replaces whatever else the branch holds.
     """
-    path = Path(shards).expanduser()
+    path = local_path(shards)
     if not path.is_dir():
         raise ShardprepError(
             f"{shards} is not a folder. Give the one that `shardprep split` wrote."

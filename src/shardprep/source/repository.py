@@ -14,6 +14,12 @@ StrPath = str | os.PathLike[str]
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
+_SCHEME = re.compile(r"([A-Za-z][\w+.:-]*:)/", re.ASCII)
+_HUB_PAGE = re.compile(
+    r"(?:https?://[^/]+|hf:/)/(?P<repo>[\w.-]+/[\w.-]+?)(?:\.git)?"
+    r"(?:/tree/(?P<revision>[^/?#]+))?/?(?:[?#].*)?"
+)
+_NO_SIDE_FILES = (".", "rank-", "checkpoint-")  # how the names of such folders begin
 TEMPLATES = "additional_chat_templates"
 
 
@@ -43,7 +49,7 @@ class Repository(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """Sorted; at least the top level and the chat templates."""
+        """Sorted; at least the top level, and the side files up to two folders deep."""
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -85,8 +91,13 @@ class Folder(Repository):
             self.origin = Origin(cached[1].replace("--", "/"), cached[2])
 
     def names(self) -> list[str]:
-        templates = [f"{TEMPLATES}/{path.name}" for path in self.folder.glob(f"{TEMPLATES}/*")]
-        return sorted([*os.listdir(self.folder), *templates])
+        names = os.listdir(self.folder)
+        # A folder that can't be read, such as lost+found, is passed over.
+        for where, folders, files in os.walk(self.folder, followlinks=True):
+            parts = Path(where).relative_to(self.folder).parts
+            folders[:] = [f for f in folders if len(parts) < 2 and not f.startswith(_NO_SIDE_FILES)]
+            names += ["/".join((*parts, file)) for file in files if parts]
+        return sorted(names)
 
     def has(self, name: str) -> bool:
         return is_inside(name) and (self.folder / name).is_file()
@@ -96,6 +107,21 @@ class Folder(Repository):
 
     def fetch(self, names: list[str]) -> Path:
         return self.folder
+
+
+def local_path(location: StrPath) -> Path:
+    """With `~` expanded. A URL is refused, since it would pass for a folder called `s3:`."""
+    text = os.fspath(location)
+    # A Path has already turned the URL's two slashes into one.
+    if (url := _SCHEME.match(text)) and ("://" in text or not os.path.isdir(url[1])):
+        raise ShardprepError(
+            f"{text} is a URL, which shardprep can't read or write. Give a local folder, and copy "
+            "the files to or from there with the store's own tool."
+        )
+    expanded = os.path.expanduser(text)
+    if expanded.startswith("~") and not os.path.exists(user := expanded.partition("/")[0]):
+        raise ShardprepError(f"{text}: there is no home folder {user}. Write the path in full.")
+    return Path(expanded)
 
 
 def open_repository(
@@ -113,7 +139,13 @@ def open_repository(
     `markers` are small files that it probably has. `pinned` is the commit that another process
     has found `revision` to be.
     """
-    path = Path(location).expanduser()
+    if page := _HUB_PAGE.fullmatch(os.fspath(location)):
+        branch = "" if page["revision"] in (None, "main") else f" with revision {page['revision']}"
+        raise ShardprepError(
+            f"{location} is a URL. For a model on the Hub, give its id: {page['repo']}{branch}. "
+            "From anywhere else, copy the files to a local folder and give that."
+        )
+    path = local_path(location)
     if str(location) and path.exists():
         if revision is not None:
             raise UsageError(f"A revision applies to Hub repos, and {path} is local. Leave it out.")
