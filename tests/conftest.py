@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import shardprep
+from support.disk import Disk
 from support.hub import Hub
 from support.models import save_model
 from support.ranks import Ranks
@@ -43,6 +44,11 @@ def tiny_shards(tiny, tmp_path_factory):
         )
 
     return split
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    return Disk(monkeypatch)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Interrupted splits resume, and nothing that shardprep did not write is harmed."""
 
-import errno
 import os
 import random
 import shutil
@@ -35,31 +34,6 @@ def start_slow_split(source, output):
     while not output.exists() and process.poll() is None:
         time.sleep(0.002)
     return process
-
-
-class Disk:
-    """Counts the bytes written, and is full after `room` of them."""
-
-    def __init__(self, monkeypatch):
-        self.room, self.written, self._write = float("inf"), 0, os.pwrite
-        monkeypatch.setattr(os, "pwrite", self._counted)
-
-    def _counted(self, descriptor, data, offset):
-        if self.written + len(data) > self.room:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self.written += len(data)
-        return self._write(descriptor, data, offset)
-
-    def interrupt(self, command, *args, room=60e6, **options):
-        self.room, self.written = room, 0
-        with pytest.raises(shardprep.ShardprepError, match=r"No space.*same command again"):
-            command(*args, **options)
-        self.room, self.written = float("inf"), 0
-
-
-@pytest.fixture
-def disk(monkeypatch):
-    return Disk(monkeypatch)
 
 
 @pytest.mark.parametrize("seed", range(KILLS))

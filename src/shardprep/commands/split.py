@@ -114,6 +114,7 @@ def split(
                 recipe=written.output.claim.recipe,
             )
             written.output.finish(MANIFEST, manifest.to_bytes())
+            written.output.witness(manifest)
     if push is not None:
         from shardprep.commands.push import push as push_folder
 

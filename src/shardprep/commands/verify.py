@@ -1,21 +1,16 @@
 """`shardprep verify`."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-from shardprep.dtypes import Array
 from shardprep.errors import ShardprepError, UsageError, explaining_os_errors, some_of
-from shardprep.folder import checks
-from shardprep.folder.layout import DEFAULT, Part, lay_out_part, part_names
+from shardprep.folder.layout import DEFAULT, part_names
 from shardprep.folder.manifest import MANIFEST, Manifest, read_manifest
-from shardprep.messages import byte_progress
+from shardprep.folder.verification import bad_files
 from shardprep.prepare.kernel_layout import to_kernel_layout
 from shardprep.prepare.model import open_adapter, open_model, prepare
-from shardprep.source.files import File
-from shardprep.source.repository import Repository, StrPath, open_repository
-from shardprep.write.stream import Hashes, Sink, stream
-from shardprep.write.workers import Workers, thread_count
+from shardprep.source.repository import StrPath, open_repository
+from shardprep.write.comparison import differing
 
 
 @explaining_os_errors()
@@ -40,7 +35,7 @@ def verify(
         raise UsageError("--adapter is for a comparison with the source. Add --source MODEL.")
     if any(rank not in range(tp) for rank in ranks or ()):
         raise UsageError(f"These shards have ranks 0 to {tp - 1}. Give --rank one of those.")
-    problems = _bad_files(folder, manifest, sorted(set(ranks or range(tp))))
+    problems = bad_files(folder, manifest, sorted(set(ranks or range(tp))))
     if problems:
         absent = [r for r in range(tp) if not any(map(folder.has, part_names(manifest.plan, r)))]
         if absent and not ranks:
@@ -48,56 +43,6 @@ def verify(
         raise ShardprepError("\n  ".join([f"{folder.label} failed verification:", *problems]))
     if source is not None:
         _compare_with_source(manifest, source, adapter)
-
-
-def _bad_files(folder: Repository, manifest: Manifest, ranks: list[int]) -> list[str]:
-    plan, problems = manifest.plan, []
-
-    @contextmanager
-    def noting() -> Iterator[None]:
-        try:
-            with explaining_os_errors():
-                yield
-        except ShardprepError as error:
-            problems.append(str(error))
-
-    names = [name for rank in ranks for name in part_names(plan, rank)]
-    for name in manifest.small_files + ([] if plan.layout.has_digest else names):
-        with noting():
-            checks.check_whole_file(folder, manifest, name)
-    if plan.layout.has_digest:
-        with byte_progress("Verifying", sum(manifest.files[n].size for n in names)) as progress:
-            for rank in ranks:
-                for index in range(len(plan.parts)):
-                    with noting():
-                        part = lay_out_part(plan, rank, index)
-                        file = checks.check_part_identity(folder, manifest, part)
-                        _check_data(manifest, rank, part, file, progress)
-    return problems
-
-
-def _check_data(
-    manifest: Manifest, rank: int, part: Part, file: File, progress: Callable[[int], None]
-) -> None:
-    hashes: dict[int, Array] = {}
-    workers: Workers[list[int]] = Workers(thread_count())
-
-    def advance(size: int) -> None:
-        workers.check()
-        progress(size)
-
-    def hash_run(entries: list[int]) -> None:
-        bounds = [checks.piece_bounds(manifest.plan, rank, entry) for entry in entries]
-        with file.run(part.offsets[entries[0]], part.offsets[entries[-1]] + bounds[-1][-1]):
-            for entry, pieces in zip(entries, bounds, strict=True):
-                hashes[entry] = checks.hash_share(file, part.offsets[entry], pieces, advance)
-
-    runs: dict[int, list[int]] = {}
-    for entry, offset in part.offsets.items():
-        runs.setdefault(offset // max(2**24, part.size // 16), []).append(entry)
-    workers.run(hash_run, runs.values())
-    advance(len(part.header))
-    checks.check_part_data(manifest, part, file, hashes)
 
 
 def _compare_with_source(manifest: Manifest, source: StrPath, adapter: StrPath | None) -> None:
@@ -117,10 +62,7 @@ def _compare_with_source(manifest: Manifest, source: StrPath, adapter: StrPath |
     different = sorted({name for name, _, _ in expected ^ {entry[:3] for entry in plan.entries}})
     if not different:
         tensors = {item.name: t for item, t in zip(model.items, model.tensors, strict=True)}
-        hashes = Hashes(plan)
-        stream(plan, [tensors[entry.name] for entry in plan.entries], hashes, Sink(), "Comparing")
-        rows = zip(plan.entries, hashes.checksums(), manifest.checksums, strict=True)
-        different = [entry.name for entry, ours, theirs in rows if ours != theirs]
+        different = differing(manifest, [tensors[entry.name] for entry in plan.entries])
     if different:
         raise ShardprepError(
             f"The shards are intact, but differ from {repository.label} in {some_of(different)}. "

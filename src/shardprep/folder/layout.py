@@ -1,6 +1,7 @@
 """Each part's name, header and offsets, all computed from the plan before any data moves."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,13 @@ def part_names(plan: Plan, rank: int | None = None) -> list[str]:
     """Of one rank, or of all: part by part, and rank by rank within a part."""
     ranks = range(plan.tp) if rank is None else [rank]
     return [part_name(plan, rank, part) for part in range(len(plan.parts)) for rank in ranks]
+
+
+def is_part_name(name: str) -> bool:
+    """In any layout."""
+    layouts = (*SHARD_LAYOUTS.values(), MERGED)
+    patterns = (re.sub(r"\{.*?\}", r"\\d+", layout.file_name) for layout in layouts)
+    return re.fullmatch("|".join(patterns), name) is not None
 
 
 def digest_name(part: int) -> str:

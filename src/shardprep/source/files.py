@@ -8,12 +8,15 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import xxhash
+
 from shardprep import page_cache
 from shardprep.errors import ShardprepError
 
 LONGEST_SKIP = 2**16  # a shorter gap is cheaper to read through than to ask around
 _WORTH_RELEASING = 2**23  # bytes; above the spans that a strided tensor reads again for each row
 _RELEASE_EVERY = 2**25
+_SAMPLES, _SAMPLE_BYTES = 32, 2**13
 
 
 class Extent(NamedTuple):
@@ -38,14 +41,19 @@ class Stream(ABC):
 class File(ABC):
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
+        self.checksum: str | None = None  # set if its reader proves the contents against this
         self._run = threading.local()
 
     @abstractmethod
     def _open(self, start: int, stop: int) -> Stream: ...
 
-    def stamp(self) -> str:
-        """Changes whenever the contents may have."""
+    def identity(self) -> str:
+        """Equal for copies of the file, and very likely different for any other."""
         return f"{self.name} {self.size}"
+
+    def stamp(self) -> str:
+        """Changes whenever the contents may have. Empty if they never do."""
+        return ""
 
     def gather(self, start: int, stop: int) -> None:  # noqa: B027 (optional)
         """A hint that this range will be read in many small pieces, at scattered times."""
@@ -89,9 +97,18 @@ class LocalFile(File):
     def read_once(self) -> None:
         self._read_once = True
 
+    def identity(self) -> str:
+        samples = xxhash.xxh3_128(b"%d" % self.size)
+        last = max(0, self.size - _SAMPLE_BYTES)
+        with self.path.open("rb", buffering=0) as file:
+            for index in range(_SAMPLES):
+                file.seek(last * index // (_SAMPLES - 1))
+                samples.update(file.read(_SAMPLE_BYTES))
+        return samples.hexdigest()
+
     def stamp(self) -> str:
-        status = self.path.stat()
-        return f"{self.path.name} {status.st_size} {status.st_mtime_ns}"
+        status = self.path.stat()  # no tool can set the last of these back
+        return ascii([self.path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
 
     def _open(self, start: int, stop: int) -> Stream:
         passing = self._read_once and stop - start >= _WORTH_RELEASING

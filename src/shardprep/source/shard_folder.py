@@ -19,7 +19,7 @@ from shardprep.tensor import Tensor
 
 
 class Gathered(Tensor):
-    """Checked as it is read, so that damage is never written out under a fresh checksum."""
+    """Its checksum covers all of it, so no block is proved until the last has been handed out."""
 
     def __init__(self, entry: Entry, checksum: str, places: list[tuple[File, int]]) -> None:
         self._pieces = entry.pieces(len(places))
@@ -68,6 +68,7 @@ def read_shard_folder(repository: Repository, manifest: Manifest) -> Checkpoint:
         for index in range(len(plan.parts)):
             part = lay_out_part(plan, rank, index)
             files.append(check_size(repository, part.name, part.size))
+            files[-1].checksum = manifest.files[part.name].checksum
             for entry, offset in part.offsets.items():
                 places[entry].append((files[-1], offset))
     tensors: dict[str, Tensor] = {

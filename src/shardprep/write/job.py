@@ -11,10 +11,13 @@ from shardprep.errors import ShardprepError
 from shardprep.folder.checksums import file_checksum
 from shardprep.folder.layout import part_names
 from shardprep.folder.manifest import FileRecord
+from shardprep.folder.verification import bad_files
 from shardprep.messages import say
 from shardprep.planner import Plan
 from shardprep.source.files import File
+from shardprep.source.repository import Folder
 from shardprep.tensor import Tensor
+from shardprep.write.comparison import differing
 from shardprep.write.durable import write_atomically
 from shardprep.write.journal import Claim
 from shardprep.write.output import Output, locked_output
@@ -41,17 +44,22 @@ class Job:
             assert (entry.dtype, entry.shape) == (tensor.dtype, tensor.shape), entry.name
 
     def recipe(self) -> str:
-        """Equal for two runs only if they write the same bytes."""
+        """What is to be written, as far as the options and samples of the source can tell."""
         plan = self.plan
         small = {name: file_checksum(data) for name, data in self.small_files.items()}
-        stamps = [file.stamp() for file in self.source_files]
+        source = [file.checksum or file.identity() for file in self.source_files]
         recipe = xxhash.xxh3_128(
-            ascii((self.settings, plan.tp, plan.parts, small, stamps)).encode()
+            ascii((self.settings, plan.tp, plan.parts, small, source)).encode()
         )
         for entry in plan.entries:
             recipe.update(ascii(entry[:3]).encode())
         recipe.update(ascii(list(dict.fromkeys(entry.cut for entry in plan.entries))).encode())
         return recipe.hexdigest()
+
+    def stamp(self) -> str:
+        """Changes whenever the source may have. Empty if the recipe names its contents exactly."""
+        stamps = "".join(file.stamp() for file in self.source_files if not file.checksum)
+        return stamps and file_checksum(stamps.encode())
 
     @contextmanager
     def writing(
@@ -61,19 +69,20 @@ class Job:
 
         `later` are the files that the caller will add. Yields None if there is nothing to do.
         """
-        claim = Claim(self.recipe(), [*self.small_files, *part_names(self.plan), *later])
+        stamp = self.stamp()  # before the samples are taken
+        claim = Claim(self.recipe(), [*self.small_files, *part_names(self.plan), *later], stamp)
         with locked_output(folder, claim, sources) as output:
-            if not force and output.is_finished():
+            if not force and self._is_done(output):
                 yield None
                 return
-            writer = PartWriter(folder, self.plan)
+            writer = PartWriter(folder, self.plan, any(f.checksum for f in self.source_files))
             sizes = writer.sizes | {name: len(data) for name, data in self.small_files.items()}
             if output.begin(sizes, force):
                 say(f"Resuming the unfinished work in {folder}.")
             for file in self.source_files:
                 file.read_once()
             parts = writer.write(self.tensors, claim, action)
-            if self.recipe() != claim.recipe:
+            if self.stamp() != stamp:
                 raise ShardprepError(
                     "The source changed while it was being read. Wait until whatever writes it "
                     "has finished, then run this again with --force."
@@ -81,3 +90,23 @@ class Job:
             for name, data in self.small_files.items():
                 write_atomically(folder, name, data)
             yield Written(output, parts, writer.hashes.checksums())
+
+    def _is_done(self, output: Output) -> bool:
+        """Whether the folder holds this job's result, whichever release wrote it and from where."""
+        if (manifest := output.manifest()) is None:
+            return False
+        if output.is_witnessed(manifest):
+            return True
+        theirs, ours = manifest.plan, self.plan
+        small = {name: file_checksum(data) for name, data in self.small_files.items()}
+        if (theirs.tp, theirs.entries, theirs.parts) != (ours.tp, ours.entries, ours.parts):
+            return False
+        if small != {name: manifest.files[name].checksum for name in manifest.small_files}:
+            return False
+        is_known = manifest.recipe == output.claim.recipe and not output.claim.stamp
+        if not is_known and differing(manifest, self.tensors, first_only=True):
+            return False
+        if bad_files(Folder(output.folder), manifest, range(ours.tp)):
+            raise output.occupied("these shards, but some files are missing or changed")
+        output.witness(manifest)
+        return True

@@ -15,6 +15,7 @@ from shardprep import limits
 from shardprep.folder.checksums import block_hash
 from shardprep.folder.manifest import JOURNAL
 from shardprep.source.repository import is_inside
+from shardprep.version import VERSION
 from shardprep.write.durable import write_atomically
 from shardprep.write.stream import Hashes
 
@@ -24,6 +25,8 @@ class Claim(NamedTuple):
 
     recipe: str
     files: list[str]
+    stamp: str = ""  # of the source, when the work began
+    release: str = VERSION
 
 
 class Journal:
@@ -41,7 +44,7 @@ class Journal:
             return None
         match fields:
             case {"recipe": str(recipe), "files": list(files)} if all(map(is_inside, files)):
-                return Claim(recipe, files)
+                return Claim(recipe, files, str(fields.get("stamp")), str(fields.get("release")))
         return None
 
     def replay(self, hashes: Hashes) -> None:

@@ -2,20 +2,27 @@
 
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardprep.errors import ShardprepError, some_of
-from shardprep.folder.manifest import JOURNAL, MANIFEST, read_manifest
+from shardprep.folder.checksums import file_checksum
+from shardprep.folder.layout import is_part_name
+from shardprep.folder.manifest import JOURNAL, MANIFEST, Manifest, read_manifest
 from shardprep.messages import say
 from shardprep.sizes import format_size
+from shardprep.source.companions import is_companion
+from shardprep.source.files import LocalFile
 from shardprep.source.repository import Folder
 from shardprep.write.durable import TEMPORARY, sync, write_atomically
 from shardprep.write.journal import Claim, Journal
 
-_CLUTTER = {TEMPORARY, "lost+found", ".DS_Store"}
+_CLUTTER = re.compile(rf"\..*|lost\+found|Thumbs\.db|desktop\.ini|{re.escape(TEMPORARY)}")
+_OTHER_WORK = "shardprep's work for a different or changed source, or other options"
+_WITNESS = "user.shardprep.checked"
 
 
 class Output:
@@ -23,35 +30,49 @@ class Output:
         self.folder, self.claim = folder, claim
         self._journal = Journal(folder)
 
-    def is_finished(self) -> bool:
-        """Whether this very job has been done here, and all its files are still there."""
-        if not (self.folder / MANIFEST).exists():
-            return False
+    def manifest(self) -> Manifest | None:
+        """That of the finished shards here, if there are any and it can be read."""
         try:
-            manifest = read_manifest(Folder(self.folder))
-            sizes = [((self.folder / n).stat().st_size, r.size) for n, r in manifest.files.items()]
-        except (ShardprepError, FileNotFoundError):
+            return read_manifest(Folder(self.folder))
+        except ShardprepError:
+            return None
+
+    def is_witnessed(self, manifest: Manifest) -> bool:
+        """Whether neither the source nor any file here has been touched since `witness`."""
+        try:
+            return os.getxattr(self.folder, _WITNESS) == self._state(manifest)
+        except (OSError, AttributeError):
             return False
-        if manifest.recipe != self.claim.recipe or any(a != b for a, b in sizes):
-            return False
-        self._journal.path.unlink(missing_ok=True)
-        return True
+
+    def witness(self, manifest: Manifest) -> None:
+        """Record that the folder is right, which spares the next run from reading everything.
+
+        Beside the files and not in them, so that their bytes depend on the source's alone.
+        """
+        with suppress(OSError, AttributeError):  # read-only, or no extended attributes
+            self._journal.path.unlink(missing_ok=True)
+            os.setxattr(self.folder, _WITNESS, self._state(manifest))
 
     def begin(self, sizes: Mapping[str, int], force: bool) -> bool:
         """Make room for files of these sizes. True if an earlier attempt is being resumed."""
-        has_manifest = (self.folder / MANIFEST).exists()
-        earlier = self._earlier_claim(has_manifest)
-        resuming = bool(earlier and earlier.recipe == self.claim.recipe and not has_manifest)
-        ours = earlier.files if earlier else []
-        self._refuse_to_overwrite(earlier, resuming, force)
-        self._check_space(sum(sizes.values()), reclaimed=ours)
-        if resuming:
+        ours, obstacle = self._earlier_work()
+        self._refuse_to_overwrite(ours)
+        if obstacle and not force:
+            raise self.occupied(obstacle)
+        self._check_space(sum(sizes.values()), reclaimed=ours or [])
+        if not obstacle and self._journal.claim() == self.claim:
             return True
         if ours:
             self._journal.begin(Claim("", ours))  # keeps the list while the manifest goes
             self.remove([MANIFEST, *ours])
         self._journal.begin(self.claim)
         return False
+
+    def occupied(self, obstacle: str) -> ShardprepError:
+        return ShardprepError(
+            f"{self.folder} holds {obstacle}. Add --force to replace it, or "
+            "choose another --output."
+        )
 
     def finish(self, last_name: str, data: bytes) -> None:
         """Write the file that marks the folder as whole."""
@@ -68,31 +89,45 @@ class Output:
                     with suppress(OSError):
                         path.parent.rmdir()
 
-    def _earlier_claim(self, has_manifest: bool) -> Claim | None:
-        if not has_manifest:
-            return self._journal.claim()
-        manifest = read_manifest(Folder(self.folder))
-        return Claim(manifest.recipe, list(manifest.files))
+    def _state(self, manifest: Manifest) -> bytes:
+        stamps = [LocalFile(self.folder / name).stamp() for name in (MANIFEST, *manifest.files)]
+        return file_checksum(ascii([self.claim, stamps]).encode()).encode()
 
-    def _refuse_to_overwrite(self, earlier: Claim | None, resuming: bool, force: bool) -> None:
-        if earlier is None:
-            others = sorted(set(os.listdir(self.folder)) - _CLUTTER)
+    def _earlier_work(self) -> tuple[list[str] | None, str | None]:
+        """The files that shardprep wrote here, if any, and why replacing them needs --force."""
+        if (self.folder / MANIFEST).exists():
+            if manifest := self.manifest():
+                return list(manifest.files), _OTHER_WORK
+            return self._recognised(), f"shards whose {MANIFEST} is damaged or of a later release"
+        if not self._journal.path.exists():
+            return None, None
+        if (earlier := self._journal.claim()) is None:
+            return self._recognised(), f"unfinished work whose {JOURNAL} is damaged"
+        if not earlier.recipe:  # it was being cleared
+            return earlier.files, None
+        if earlier.release != self.claim.release:
+            return earlier.files, "the unfinished work of another release of shardprep"
+        if earlier.recipe != self.claim.recipe:
+            return earlier.files, _OTHER_WORK
+        if earlier.stamp != self.claim.stamp:
+            say("The source's files were moved or touched since, so the unfinished work is redone.")
+        return earlier.files, None
+
+    def _recognised(self) -> list[str]:
+        """With no list to go by: every file that has a name of the kind that shardprep writes."""
+        names = (p.relative_to(self.folder).as_posix() for p in self.folder.rglob("*"))
+        return [n for n in names if n in self.claim.files or is_part_name(n) or is_companion(n)]
+
+    def _refuse_to_overwrite(self, ours: list[str] | None) -> None:
+        if ours is None:
+            others = sorted(n for n in os.listdir(self.folder) if not _CLUTTER.fullmatch(n))
         else:
-            new = set(self.claim.files) - set(earlier.files)
+            new = set(self.claim.files) - set(ours)
             others = sorted(name for name in new if os.path.lexists(self.folder / name))
         if others:
             raise ShardprepError(
                 f"{self.folder} holds {some_of(others)}, which shardprep has no record of "
                 "writing and will not replace, even with --force. Choose another --output."
-            )
-        if earlier and earlier.recipe and not (resuming or force):
-            if earlier.recipe == self.claim.recipe:
-                cause = "these shards, but some files are missing or changed"
-            else:
-                cause = "shardprep's work for a different or changed source, or other options"
-            raise ShardprepError(
-                f"{self.folder} holds {cause}. Add --force to replace it, or "
-                "choose another --output."
             )
 
     def _check_space(self, size: int, reclaimed: list[str]) -> None:

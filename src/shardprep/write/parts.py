@@ -9,16 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
+from shardprep.folder.checks import hash_share, piece_bounds
 from shardprep.folder.checksums import DIGEST_BYTES, part_digest
 from shardprep.folder.layout import lay_out_part, part_name
 from shardprep.folder.manifest import FileRecord
 from shardprep.planner import Plan
+from shardprep.source.files import LocalFile
 from shardprep.tensor import Tensor
 from shardprep.views.transposed import SPILL_FOLDER
 from shardprep.write.durable import start_flushing, sync, write_at
 from shardprep.write.journal import Claim, Journal
 from shardprep.write.stream import Hashes, Put, Sink, stream
-from shardprep.write.workers import Workers
+from shardprep.write.workers import Workers, thread_count
 
 FLUSH_EVERY = 2**27  # bytes: the disk works while the threads do
 MOST_AT_RISK = 900_000_000  # writers wait here, so a crash never costs a gigabyte
@@ -26,8 +28,9 @@ _SYNCS_AT_ONCE = 8  # one by one, the disk would idle through each file's commit
 
 
 class PartWriter(Sink):
-    def __init__(self, folder: Path, plan: Plan) -> None:
-        self._folder, self._plan = folder, plan
+    def __init__(self, folder: Path, plan: Plan, whole_tensors: bool) -> None:
+        """With `whole_tensors`, no block is journalled before its tensor's last one is."""
+        self._folder, self._plan, self._whole_tensors = folder, plan, whole_tensors
         self._journal = Journal(folder)
         self.hashes = Hashes(plan)
         self._part_of = [part for part, entries in enumerate(plan.parts) for _ in entries]
@@ -43,7 +46,7 @@ class PartWriter(Sink):
             self.sizes[part.name] = part.size
 
         self._changed = threading.Condition()
-        self._waiting: list[tuple[int, int, int]] = []  # part, block number, bytes
+        self._waiting: list[tuple[int, int, int]] = []  # entry, block number, bytes
         self._at_risk = 0
         self._writing = True
         self._failure: Exception | None = None
@@ -82,7 +85,7 @@ class PartWriter(Sink):
 
     def finished(self, entry: int, block: int, size: int) -> None:
         with self._changed:
-            self._waiting.append((self._part_of[entry], block, size))
+            self._waiting.append((entry, block, size))
             self._at_risk += size
             if self._at_risk >= FLUSH_EVERY:
                 self._changed.notify_all()
@@ -97,6 +100,7 @@ class PartWriter(Sink):
         paths = {self._folder / name: size for name, size in self.sizes.items()}
         if all(path.is_file() and path.stat().st_size == size for path, size in paths.items()):
             self._journal.replay(self.hashes)
+            self._forget_damaged_blocks()
             return
         self._journal.begin(claim)  # whatever it recorded is no longer all there
         for path, size in paths.items():
@@ -106,6 +110,30 @@ class PartWriter(Sink):
         for folder in {self._folder, *(path.parent for path in paths)}:
             sync(folder)
 
+    def _forget_damaged_blocks(self) -> None:
+        """The journal says what was written. The parts may have been changed since."""
+        plan, hashes = self._plan, self.hashes
+
+        def check(entry: int) -> None:
+            done = hashes.done[hashes.blocks_of(entry)]
+            count = len(done) if done.all() else int(done.argmin())
+            for rank, path in enumerate(self._paths[self._part_of[entry]]):
+                file, bounds = LocalFile(path), piece_bounds(plan, rank, entry)[: count + 1]
+                file.read_once()
+                found = hash_share(file, int(self._offsets[entry, rank]), bounds, workers.check)
+                done[:count] &= found == hashes.of_entry(entry)[:count, rank]
+
+        workers: Workers[int] = Workers(thread_count())
+        entries = range(len(plan.entries))
+        workers.run(check, (e for e in entries if hashes.done[hashes.blocks_of(e)].any()))
+
+    def _proved(self, entry: int, block: int) -> range:
+        """The blocks that may be journalled once this one is on disk."""
+        if not self._whole_tensors:
+            return range(block, block + 1)
+        first, stop = self.hashes.first_block[entry : entry + 2]
+        return range(first, stop) if block == stop - 1 else range(0)
+
     def _flush_until_done(self) -> None:
         writing = True
         while writing:
@@ -113,10 +141,11 @@ class PartWriter(Sink):
                 self._changed.wait_for(lambda: self._at_risk >= FLUSH_EVERY or not self._writing, 5)
                 batch, self._waiting, writing = self._waiting, [], self._writing
             try:
-                paths = {path for part, _, _ in batch for path in self._paths[part]}
+                parts = {self._part_of[entry] for entry, _, _ in batch}
+                paths = [path for part in parts for path in self._paths[part]]
                 Workers[Path](_SYNCS_AT_ONCE).run(partial(sync, release=True), paths)
-                if batch:
-                    self._journal.append([block for _, block, _ in batch], self.hashes)
+                if proved := [n for entry, block, _ in batch for n in self._proved(entry, block)]:
+                    self._journal.append(proved, self.hashes)
             except Exception as error:
                 self._failure, writing = error, False
             with self._changed:

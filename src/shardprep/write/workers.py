@@ -25,7 +25,7 @@ class Workers(Generic[Job]):
         self._lock = threading.Lock()
         self._failures: list[BaseException] = []
 
-    def check(self) -> None:
+    def check(self, *_: object) -> None:
         """Long jobs call this between blocks."""
         if self._failures:
             raise Stopped

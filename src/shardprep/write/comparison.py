@@ -1,0 +1,35 @@
+"""Cuts a source again, writing nothing, to compare it with shards tensor by tensor."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from shardprep.folder.checksums import tensor_checksum
+from shardprep.folder.manifest import Manifest
+from shardprep.tensor import Tensor
+from shardprep.write.stream import Hashes, Sink, stream
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Comparison(Sink):
+    def __init__(self, manifest: Manifest, first_only: bool) -> None:
+        self._expected, self._first_only = manifest.checksums, first_only
+        self.hashes = Hashes(manifest.plan)
+        self.different: list[int] = []
+
+    def finished(self, entry: int, block: int, size: int) -> None:
+        is_last = block == self.hashes.blocks_of(entry).stop - 1
+        if is_last and tensor_checksum(self.hashes.of_entry(entry)) != self._expected[entry]:
+            self.different.append(entry)
+            if self._first_only:
+                raise _Enough
+
+
+def differing(manifest: Manifest, tensors: Sequence[Tensor], first_only: bool = False) -> list[str]:
+    """The names of the entries whose values are not those of `tensors`."""
+    comparison = _Comparison(manifest, first_only)
+    with suppress(_Enough):
+        stream(manifest.plan, tensors, comparison.hashes, comparison, "Comparing")
+    return [manifest.plan.entries[index].name for index in sorted(comparison.different)]
