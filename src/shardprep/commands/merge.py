@@ -10,9 +10,9 @@ from shardprep.json_files import dump_object
 from shardprep.messages import say
 from shardprep.planner import make_plan
 from shardprep.prepare.model import output_config, prepare
+from shardprep.prepare.side_files import read_side_files
 from shardprep.sizes import parse_size
-from shardprep.source.companions import read_companions
-from shardprep.source.repository import StrPath, open_repository
+from shardprep.source.repository import StrPath, local_path, open_repository
 from shardprep.write.job import Job
 
 _INDEX = "model.safetensors.index.json"
@@ -28,7 +28,7 @@ def merge(
     revision: str | None = None,
 ) -> Path:
     """Put shards back together as a checkpoint that `from_pretrained` loads, and return it."""
-    part_size, folder = parse_size(max_part_size, "--max-part-size"), Path(output).expanduser()
+    part_size, folder = parse_size(max_part_size, "--max-part-size"), local_path(output)
     source = open_repository(shards, (MANIFEST,), revision)
     if not source.has(MANIFEST):
         read_manifest(source)  # says why there is none
@@ -39,7 +39,7 @@ def merge(
             "so they are close to the original model's but not equal."
         )
     plan = make_plan(model.items, 1, MERGED, part_size)
-    small_files = read_companions(source) | {"config.json": dump_object(output_config(model))}
+    small_files = read_side_files(source) | {"config.json": dump_object(output_config(model))}
     index = {
         "metadata": {"total_size": sum(entry.nbytes for entry in plan.entries)},
         "weight_map": {

@@ -22,10 +22,11 @@ from shardprep.messages import say
 from shardprep.planner import Layout, check_tp, make_plan
 from shardprep.prepare.kernel_layout import to_kernel_layout
 from shardprep.prepare.model import check_quantize, open_adapter, open_model, output_config, prepare
+from shardprep.prepare.side_files import read_side_files
 from shardprep.sizes import parse_size
-from shardprep.source.companions import has_tokenizer, read_companions
+from shardprep.source.companions import has_tokenizer
 from shardprep.source.licence import read_licence
-from shardprep.source.repository import StrPath, open_repository
+from shardprep.source.repository import StrPath, local_path, open_repository
 from shardprep.write.job import Job
 from shardprep.write.torch_parts import save_as_pt
 
@@ -57,6 +58,7 @@ def split(
     check_quantize(quantize)
     final_layout, part_size = _layout(layout, format), parse_size(max_part_size, "--max-part-size")
     cast_to = None if dtype is None else parse_dtype(dtype)
+    chosen = None if output is None else local_path(output)
 
     source, lora = open_model(model, revision, download), open_adapter(adapter)
     prepared = prepare(source, cast_to, quantize, lora)
@@ -69,7 +71,7 @@ def split(
     words = None if tokenizer is None else open_repository(tokenizer, ("tokenizer_config.json",))
     if words is None and lora and has_tokenizer(lora.repository.names()):
         words = lora.repository  # training may have changed the chat template
-    small_files = read_companions(source, words)
+    small_files = read_side_files(source, words)
     small_files["config.json"] = dump_object(output_config(prepared))
     small_files[DEEPSPEED_JSON] = dump_object(deepspeed_json(final_plan))
     for note in prepared.notes:
@@ -83,8 +85,7 @@ def split(
 
     previous = prepared.previous
     origin = previous.origin if previous else source.origin
-    folder = Path(f"{origin.name.rpartition('/')[2]}-tp{tp}" if output is None else output)
-    folder = folder.expanduser()
+    folder = chosen or Path(f"{origin.name.rpartition('/')[2]}-tp{tp}")
     settings = json.dumps([source.origin.commit, final_layout.name, lora and lora.config])
     sources = [r.folder for r in (source, words, lora and lora.repository) if r and r.folder]
     job = Job(plan, prepared.tensors, prepared.files, small_files, settings)

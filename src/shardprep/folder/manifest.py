@@ -14,14 +14,14 @@ from shardprep.folder.checksums import file_checksum
 from shardprep.folder.layout import DEEPSPEED_JSON, SHARD_LAYOUTS, part_names
 from shardprep.json_files import is_count, parse_object
 from shardprep.planner import Entry, Plan
-from shardprep.source.companions import is_companion
+from shardprep.source.companions import is_companion, is_pipeline_file
 from shardprep.source.files import damaged
 from shardprep.source.licence import LICENCE_KEYS
 from shardprep.source.repository import Origin, Repository, is_inside
 from shardprep.source.stored import is_shape
 from shardprep.version import VERSION
 
-FORMAT = 1
+FORMAT = 2  # the highest that this release reads
 MANIFEST = "shardprep.json"
 JOURNAL = "shardprep.journal"
 
@@ -51,6 +51,12 @@ class Manifest:
     def small_files(self) -> list[str]:
         return [name for name in self.files if not name.startswith("rank-")]
 
+    @property
+    def format(self) -> int:
+        """The lowest that can hold this folder, so that older releases read all that they can."""
+        others = set(self.small_files) - {"config.json", DEEPSPEED_JSON}
+        return 1 if all(map(is_companion, others)) else 2
+
     def to_bytes(self) -> bytes:
         plan = self.plan
         cuts = {cut: i for i, cut in enumerate(dict.fromkeys(e.cut for e in plan.entries if e.cut))}
@@ -60,7 +66,7 @@ class Manifest:
                 name, dtype, shape, cut = plan.entries[index]
                 tensors[name] = [dtype, shape, cut and cuts[cut], part, self.checksums[index]]
         fields = {
-            "format": FORMAT,
+            "format": self.format,
             "written_by": f"shardprep {VERSION}",
             "layout": plan.layout.name,
             "tp": plan.tp,
@@ -132,7 +138,7 @@ def _is_hex(value: object) -> bool:
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
-    _require(fields["format"] == FORMAT, "format")
+    _require(fields["format"] in range(1, FORMAT + 1), "format")
     plan = _plan(fields)
     files = {name: FileRecord(*record) for name, record in fields["files"].items()}
     _require(
@@ -142,7 +148,8 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
     required = {*part_names(plan), "config.json", DEEPSPEED_JSON}
     _require(required <= files.keys(), "a file is not listed")
     for name in files.keys() - required:
-        _require(is_inside(name) and is_companion(name), f"the file name {name!r}")
+        known = is_inside(name) and (is_companion(name) or is_pipeline_file(name))
+        _require(known, f"the file name {name!r}")
     checksums = tuple(line[4] for line in fields["tensors"].values())
     _require(all(map(_is_hex, checksums)) and _is_hex(fields["recipe"]), "checksums")
     tied, licence = fields["tied"], fields["licence"]

@@ -1,18 +1,20 @@
-"""The small files that travel with the weights: tokenizer, generation settings and licence."""
+"""The small files that travel with the weights: tokenizer, settings, licence and pooling."""
 
+import json
 import re
 from collections.abc import Container
 from fnmatch import fnmatch
 
 from shardprep import limits
 from shardprep.errors import ShardprepError
-from shardprep.json_files import as_plain_utf8
+from shardprep.source.files import damaged
 from shardprep.source.repository import TEMPLATES, Repository
 
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model", "tekken.json", "spiece.model"),
     *("sentencepiece.bpe.model", "vocab.json", "vocab.txt"),
 )
+EDITABLE = ("config.json", "generation_config.json")
 _TOKENIZER = (
     *VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
@@ -21,32 +23,54 @@ _TOKENIZER = (
 _SETTINGS = ("generation_config.json", "*processor_config.json")
 _LEGAL = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY|USAGE_POLICY)[\w-]*(\.md|\.txt)?", re.I)
 
+# sentence-transformers: a list of the modules that follow the model, each with a folder of its own.
+_MODULES = "modules.json"
+_PIPELINE = (_MODULES, "config_sentence_transformers.json", "sentence_*_config.json")
+_MODULE_FILE = re.compile(r"(?!\.|rank-)[^/]+/.*\.(json|safetensors|bin|txt)")
+
 
 def is_tokenizer_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _TOKENIZER)
 
 
+def _is_at_top(name: str, patterns: tuple[str, ...]) -> bool:
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
+
+
 def is_companion(name: str) -> bool:
-    setting = "/" not in name and any(fnmatch(name, pattern) for pattern in _SETTINGS)
-    return setting or is_tokenizer_file(name) or _LEGAL.fullmatch(name) is not None
+    """One that transformers reads, or a licence: all that format 1 holds."""
+    return _is_at_top(name, _SETTINGS) or is_tokenizer_file(name) or bool(_LEGAL.fullmatch(name))
+
+
+def is_pipeline_file(name: str) -> bool:
+    return _is_at_top(name, _PIPELINE) or bool(_MODULE_FILE.fullmatch(name))
 
 
 def has_tokenizer(names: Container[str]) -> bool:
     return any(name in names for name in VOCABULARIES)
 
 
-def read_companions(model: Repository, tokenizer: Repository | None = None) -> dict[str, bytes]:
-    """With `tokenizer`, all tokenizer files come from there, so that two are never mixed."""
-    if tokenizer and not has_tokenizer(tokenizer.names()):
+def companion_names(model: Repository) -> list[str]:
+    names, folders = model.names(), _module_folders(model)
+    found = list(filter(is_companion, names))
+    if model.has(_MODULES):
+        pipeline = filter(is_pipeline_file, names)
+        found += [name for name in pipeline if "/" not in name or name.startswith(folders)]
+    return sorted(filter(model.has, found))
+
+
+def _module_folders(model: Repository) -> tuple[str, ...]:
+    if not model.has(_MODULES):
+        return ()
+    try:
+        modules = json.loads(model.read(_MODULES, limits.CONFIG_BYTES))
+        return tuple(module["path"].rstrip("/") + "/" for module in modules)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise damaged(f"{model.label}/{_MODULES}", "it is not a list of modules") from None
+
+
+def require_tokenizer(model: Repository) -> None:
+    if not has_tokenizer(model.names()):
         raise ShardprepError(
-            f"{tokenizer.label} has no tokenizer files. Give --tokenizer the base model."
+            f"{model.label} has no tokenizer files. Give --tokenizer the base model."
         )
-    owners = {name: model for name in model.names() if not is_tokenizer_file(name)}
-    owner = tokenizer or model
-    owners |= {name: owner for name in owner.names() if is_tokenizer_file(name)}
-    files = {}
-    for name, owner in sorted(owners.items()):
-        if is_companion(name) and owner.has(name):
-            data = owner.read(name, limits.SMALL_FILE_BYTES)
-            files[name] = as_plain_utf8(data) if name.endswith(".json") else data
-    return files

@@ -38,6 +38,6 @@ def write_atomically(folder: Path, name: str, data: bytes) -> None:
     temporary.unlink(missing_ok=True)
     temporary.write_bytes(data)
     sync(temporary)
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     temporary.replace(path)
     sync(path.parent)
