@@ -1,9 +1,12 @@
 """The command line. Commands import what they need, so that `--help` answers at once."""
 
+import io
 import json
 import os
+import resource
 import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -158,6 +161,11 @@ def generate(**options: Any) -> None:
 def main() -> None:
     # A machine that is being pre-empted sends SIGTERM; treat it as Ctrl-C, and save the journal.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with suppress(ValueError, OSError):  # each thread opens a file for each rank
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
         sys.exit(commands(prog_name="shardprep", standalone_mode=False))
     except click.ClickException as error:

@@ -41,9 +41,21 @@ def some_of(names: Collection[str], shown: int = 3) -> str:
 def explaining_os_errors() -> Iterator[None]:
     try:
         yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "start new thread" not in str(error):
+            raise
+        raise ShardprepError(
+            "There is no room for more memory or another thread. Raise this process's limits "
+            "(ulimit -v, ulimit -u, or its container's), or set SHARDPREP_THREADS=1."
+        ) from error
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             cure = "Free some space and run the same command again: it keeps what is written."
+        elif error.errno in (errno.EMFILE, errno.ENFILE):
+            cure = (
+                "Each thread opens a file for each rank. Raise the limit with `ulimit -n`, or set "
+                "SHARDPREP_THREADS=1, and run the same command again."
+            )
         elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             cure = "Change its permissions or use another path."
         else:
