@@ -1,0 +1,45 @@
+"""Shards that a release wrote open, whole, in this one. tests/released is never regenerated."""
+
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+import shardprep
+from support.models import folder_bytes, rank_files, relative_error
+from support.processes import TESTS
+from support.ranks import ROUTES, load_engine
+from support.release_samples import TP, VARIANTS, sample_logits
+
+SAMPLES = TESTS / "released/format-1-families"
+LOGITS = load_file(SAMPLES / "logits.safetensors")
+
+
+def loaded_logits(route, shards):
+    return sample_logits(load_engine(route, shards, dtype="float32").module)
+
+
+@pytest.mark.parametrize("sample", LOGITS)
+def test_loads_with_the_logits_of_its_day(sample, ranks):
+    for route in ROUTES:
+        for logits in ranks(TP).run(loaded_logits, route, SAMPLES / sample):
+            assert relative_error(logits, LOGITS[sample]) < 1e-5
+
+
+@pytest.mark.parametrize("sample", sorted(LOGITS.keys() - VARIANTS.keys()))
+def test_the_same_source_still_gives_the_same_shards(sample, tmp_path):
+    source = shardprep.merge(SAMPLES / sample, tmp_path / "source")
+    assert rank_files(shardprep.split(source, TP, tmp_path / "new")) == rank_files(SAMPLES / sample)
+    old = shutil.copytree(SAMPLES / sample, tmp_path / "old")
+    assert folder_bytes(shardprep.split(source, TP, old)) == folder_bytes(SAMPLES / sample)
+
+
+@pytest.mark.parametrize("sample", VARIANTS)
+def test_int8_and_kernel_shards_still_match_their_source(sample, tmp_path):
+    name, options = VARIANTS[sample]
+    source = shardprep.merge(SAMPLES / name, tmp_path / "source")
+    shardprep.verify(SAMPLES / sample, source=source)
+    again = SAMPLES / sample if "quantize" in options else source
+    if options.get("format") != "pt":  # whose bytes are torch's
+        shards = shardprep.split(again, TP, tmp_path / "new", **options)
+        assert rank_files(shards) == rank_files(SAMPLES / sample)
