@@ -7,9 +7,9 @@ import threading
 
 import pytest
 import torch
-import yaml
 
 import shardprep
+from support.hub import LFS
 from support.models import folder_bytes, logits_of, plain_model, relative_error, save_tokenizer
 from support.processes import SHARDPREP, cli, finish, free_port, start, torchrun
 
@@ -26,13 +26,12 @@ def push(hub, tmp_path):
 
 
 def pushed(hub, branch="main"):
-    files = hub.repos[REPO].files(branch)
-    return {name: files[name] for name in files.keys() - {".gitattributes", "README.md"}}
+    return hub.shards_in(REPO, branch)
 
 
 def card_parts(hub, branch="main"):
-    _, front, body = hub.repos[REPO].files(branch)["README.md"].decode().split("---\n", 2)
-    return yaml.safe_load(front), body, re.search(r"(`{3,})python\n(.*)\1", body, re.DOTALL)[2]
+    metadata, body = hub.card_of(REPO, branch)
+    return metadata, body, re.search(r"(`{3,})python\n(.*)\1", body, re.DOTALL)[2]
 
 
 # A time-out far shorter than the slow download below, for the group that the script makes.
@@ -76,7 +75,7 @@ def test_split_push_and_load_by_the_cards_own_snippet(hub, tiny, tmp_path):
     agents = [
         start(
             [*torchrun(1, "--nnodes", 2, "--node-rank", rank, port=port), tmp_path / "script.py"],
-            hub.environment(home),
+            hub.environment(home, **LFS),  # so that the downloads can be seen and slowed
         )
         for rank, home in enumerate(homes)
     ]
@@ -88,26 +87,29 @@ def test_split_push_and_load_by_the_cards_own_snippet(hub, tiny, tmp_path):
         len([r for r in hub.requests if r.on_cdn and r.method == "GET" and "rank-" in r.path]) == 2
     )
 
-    # Two ranks that share an empty cache, and then the same offline.
-    hub.interfere, repo.refs["main"] = lambda request: None, commit
-    command = ["generate", REPO, "--prompt", "w5 w6", "--max-new-tokens", 4]
-    online = cli(*command, env=hub.environment(tmp_path / "one-cache")).stdout
-    hub.requests.clear()
-    assert (
-        cli(*command, env=hub.environment(tmp_path / "one-cache", HF_HUB_OFFLINE=1)).stdout
-        == online
-    )
+    # Two ranks that share an empty cache, from a subfolder through Xet, and then in an outage.
+    hub.interfere, env = lambda request: None, hub.environment(tmp_path / "one-cache")
+    repo.commit({f"tp2/{name}": data for name, data in repo.commits[commit].items()}, "v2")
+    command = ["generate", f"{REPO}/tp2", "--revision", "v2", "--prompt", "w5 w6"]
+    online = cli(*command, "--max-new-tokens", 4, env=env).stdout
+    assert len([request for request in hub.requests if "xet-read-token" in request.path]) == 2
     tokens = plain_model(source).generate(torch.tensor([[5, 6]]), max_new_tokens=4)[0, 2:]
-    assert online.split() == [f"w{token}" for token in tokens] and not hub.requests
+    assert online.split() == [f"w{token}" for token in tokens]
+    hub.interfere = lambda request: 503
+    hub.requests.clear()
+    assert cli(*command, "--max-new-tokens", 4, env=env).stdout == online
+    assert len(hub.requests) == 2  # the command and rank 0 each ask once where the branch is
 
 
 @pytest.mark.oldest
-def test_uploads_only_what_the_manifest_lists(hub, push, tiny_shards, tmp_path):
+@pytest.mark.parametrize("transport", [{}, LFS], ids=["xet", "lfs"])
+def test_uploads_only_what_the_manifest_lists(transport, hub, push, tiny_shards, tmp_path):
     original = tiny_shards("llama", 2, quantize="int8")
     shards = shutil.copytree(original, tmp_path / "shards")
     (shards / "notes.txt").write_text("private")
     (shards / "rank-00/extra.safetensors").write_text("private")
-    assert push(shards, "--public").stdout.strip() == f"{hub.url}/{REPO}"
+    assert push(shards, "--public", **transport).stdout.strip() == f"{hub.url}/{REPO}"
+    assert (bool(hub.objects), bool(hub.xet.chunk_files())) == (bool(transport), not transport)
     assert pushed(hub) == folder_bytes(original) and not hub.repos[REPO].private
     assert "Quantization: int8" in card_parts(hub)[1]
     assert "already holds these shards" in push(shards).stderr
@@ -142,15 +144,18 @@ def test_write_access_is_checked_before_the_split(token, hub, tiny, tmp_path):
     assert not (tmp_path / "shards").exists()
 
 
-@pytest.mark.parametrize("moment", ["upload", "last commit"])
-def test_a_killed_push_resumes(moment, hub, push, tiny_shards, tmp_path):
+@pytest.mark.parametrize(
+    ("moment", "transport"), [("upload", LFS), ("first commit", {}), ("last commit", {})]
+)
+def test_a_killed_push_resumes(moment, transport, hub, push, tiny_shards, tmp_path):
     shards, reached = tiny_shards("llama", 2, max_part_size="300kB"), threading.Event()
 
     def hang(request):
         if moment == "upload":
             late = request.method == "PUT" and len(hub.objects) >= 2
         else:
-            late = "/commit/" in request.path and len(hub.repos[REPO].commits) == 2
+            before = 1 if moment == "first commit" else 2
+            late = "/commit/" in request.path and len(hub.repos[REPO].commits) == before
         if late:
             reached.set()
             hub.closing.wait(60)
@@ -158,28 +163,31 @@ def test_a_killed_push_resumes(moment, hub, push, tiny_shards, tmp_path):
         return None
 
     hub.interfere = hang
-    process = start([*SHARDPREP, "push", shards, REPO], hub.environment(tmp_path / "home"))
+    process = start(
+        [*SHARDPREP, "push", shards, REPO], hub.environment(tmp_path / "home", **transport)
+    )
     assert reached.wait(60)
     process.kill()
     finish(process, status=-9)
     unfinished = cli("verify", REPO, status=1, env=hub.environment(tmp_path / "home"))
     assert "has no shardprep.json" in unfinished.stderr
 
-    stored, failures = set(hub.objects), iter([500, 429])
+    stored, chunks, failures = set(hub.objects), hub.xet.chunk_files(), iter([500, 429])
     hub.interfere = lambda request: next(failures, None) if request.method != "GET" else None
     hub.requests.clear()
-    push(shards)
-    assert pushed(hub) == folder_bytes(shards)
+    push(shards, **transport)
+    assert pushed(hub) == folder_bytes(shards) and hub.xet.chunk_files() == chunks
     assert not stored & {r.path.split("/")[-1] for r in hub.requests if r.method == "PUT"}
     cli("verify", REPO, env=hub.environment(tmp_path / "home"))
 
 
 def test_names_stay_text_in_the_card(hub, push, tiny, tmp_path):
     source = shutil.copytree(tiny("llama"), tmp_path / "a`b\n---\n<img src=x>")
-    (source / "README.md").write_text("---\nlicense: x: [y] # ``z\n---\n")
+    (source / "README.md").write_text("---\nlicense: 'x: [y] # ``z'\n---\n")
     branch = "it's```"
     push(shardprep.split(source, 2, tmp_path / "shards"), "--branch", branch)
     metadata, body, snippet = card_parts(hub, branch)
-    assert metadata == {"license": "x: [y] # ``z", "tags": ["deepspeed", "shardprep"]}
+    assert metadata == {"tags": ["deepspeed", "shardprep"]}
+    assert "- Licence: ``` x: [y] # ``z ```\n" in body
     assert "- Source: `` a`b --- <img src=x> ``\n" in body and str(tmp_path) not in body
     assert branch in [n.value for n in ast.walk(ast.parse(snippet)) if isinstance(n, ast.Constant)]

@@ -17,7 +17,7 @@ from shardprep.axes import shape_of
 from shardprep.hub.remote_file import RemoteFile
 from shardprep.source.stored import Stored
 from shardprep.write.stream import runs_of
-from support.hub import TOKEN
+from support.hub_protocol import TOKEN
 from support.models import folder_bytes, rank_files, read_tensors, write_checkpoint
 from support.processes import SHARDPREP, cli, finish, start
 
@@ -148,10 +148,12 @@ def test_a_server_that_ignores_ranges(hub, split, tiny, tiny_shards, tmp_path):
     assert rank_files(tmp_path / "shards") == rank_files(tiny_shards("llama", 3))
 
 
-def test_a_server_that_starts_ignoring_ranges(hub, split, tiny):
+def test_a_server_that_starts_ignoring_ranges(hub, split, tiny, tiny_shards, tmp_path):
     hub.publish("org/model", tiny("llama"))
     hub.interfere = faults(*["whole"] * 9)
     assert "--download" in split(status=1).stderr
+    split("--download")  # the same work, so it needs no --force
+    assert rank_files(tmp_path / "shards") == rank_files(tiny_shards("llama", 3))
 
 
 def test_download_fills_the_cache_which_then_serves_offline(

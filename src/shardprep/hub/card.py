@@ -1,27 +1,61 @@
 """The model card of a pushed repo."""
 
 import re
+from collections.abc import Callable
 
 import yaml
 
 from shardprep.dtypes import NAMES
-from shardprep.errors import printable
+from shardprep.errors import ShardprepError, printable
 from shardprep.folder.layout import DEFAULT
 from shardprep.folder.manifest import Manifest
+from shardprep.messages import say
 from shardprep.sizes import format_size
 from shardprep.snippets import launch_line, loading_script
+from shardprep.source.licence import Value, licence_metadata
 from shardprep.source.repository import HUB_ID, Origin
 
+Metadata = dict[str, Value]
 
-def model_card(manifest: Manifest, repo: str, branch: str | None) -> str:
+
+def front_matter(
+    source: Origin, licence: dict[str, str], adapted: bool, objection: Callable[[str], str | None]
+) -> str:
+    """With every entry to which the Hub has no `objection`: no licence may stop a push for good."""
+    kept: Metadata = {"tags": ["deepspeed", "shardprep"]}
+    wanted: list[Metadata] = [{key: value} for key, value in licence_metadata(licence).items()]
+    if source.commit and (hub_id := HUB_ID.fullmatch(source.name)):
+        # Unless told, the Hub lists a repo as a fine-tune. Converted copies go under "quantized".
+        relation = "finetune" if adapted else "quantized"
+        wanted.append({"base_model": hub_id["repo"], "base_model_relation": relation})
+    everything = _fenced(kept | {key: value for entry in wanted for key, value in entry.items()})
+    if not objection(everything):
+        return everything
+    if reason := objection(_fenced(kept)):
+        raise ShardprepError(
+            f"The Hub rejects the model card ({reason}). Nothing was uploaded. Upgrade shardprep, "
+            "or upload the shard folder with `hf upload`, which needs no card."
+        )
+    for entry in wanted:
+        if reason := objection(_fenced(kept | entry)):
+            key, value = next(iter(entry.items()))
+            say(
+                f"Warning: the Hub rejects {key} {value!r} ({reason}). Only the card's text has it."
+            )
+        else:
+            kept |= entry
+    return _fenced(kept)
+
+
+def card_text(manifest: Manifest, repo: str, branch: str | None) -> str:
+    """What follows the front matter."""
     plan, source = manifest.plan, manifest.origin
-    metadata: dict[str, object] = {**manifest.licence, "tags": ["deepspeed", "shardprep"]}
-    if source.commit and HUB_ID.fullmatch(source.name):
-        metadata["base_model"] = source.name
+    values = licence_metadata(manifest.licence).values()
+    licence = [text for value in values for text in ([value] if isinstance(value, str) else value)]
     facts = {
         "Source": _origin(source),
         "Merged adapter": manifest.adapter and _origin(manifest.adapter),
-        "Licence": _code(manifest.licence.get("license", "see the source model")),
+        "Licence": ", ".join(map(_code, licence)) or "see the source model",
         "Tensor-parallel size": str(plan.tp),
         "dtype": NAMES[manifest.dtype],
         "Quantization": manifest.quantize,
@@ -34,7 +68,6 @@ def model_card(manifest: Manifest, repo: str, branch: str | None) -> str:
         launch += " It needs `shardprep[deepspeed]`. Each rank downloads only its own folder."
     return "\n".join(
         [
-            f"---\n{yaml.safe_dump(metadata, width=10**6)}---\n",
             f"# {_code(source.name)} for {plan.tp} DeepSpeed ranks\n",
             "Tensor-parallel shards written by shardprep. `from_pretrained` cannot load them.\n",
             *(f"- {label}: {value}" for label, value in facts.items() if value),
@@ -43,6 +76,10 @@ def model_card(manifest: Manifest, repo: str, branch: str | None) -> str:
             f"{fence}python\n{script}{fence}\n",
         ]
     )
+
+
+def _fenced(metadata: Metadata) -> str:
+    return f"---\n{yaml.safe_dump(metadata, width=10**6)}---\n\n"
 
 
 def _origin(origin: Origin) -> str:

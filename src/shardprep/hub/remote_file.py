@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from huggingface_hub import constants
 from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff, httpx
 
 from shardprep.errors import ShardprepError
+from shardprep.hub.patience import patiently
 from shardprep.source.files import File, Stream
+from shardprep.source.repository import Unavailable
 
 _ATTEMPTS_WITHOUT_PROGRESS = 6
 _WORTH_DRAINING = 1024  # a body read to its end leaves the connection reusable
@@ -43,6 +45,7 @@ class RemoteFile(File):
 
     def request(self, start: int, stop: int, stack: ExitStack) -> Iterator[bytes]:
         """The client retries until a body begins, and drops the token on leaving the Hub's host."""
+        stack.close()  # an earlier attempt's reply
         wanted = f"{start}-{stop - 1}"
         headers = self._headers | {"Range": f"bytes={wanted}", "Accept-Encoding": "identity"}
         response = stack.enter_context(
@@ -56,9 +59,14 @@ class RemoteFile(File):
         )
         hf_raise_for_status(response)
         sent = response.headers.get("Content-Range") if response.status_code == 206 else None
-        if sent != f"bytes {wanted}/{self.size}":
-            raise RangeIgnored(f"The server ignores ranges of {self.name}. Add --download.")
-        return iter(response.iter_bytes())
+        if sent == f"bytes {wanted}/{self.size}":
+            return iter(response.iter_bytes())
+        if "html" in response.headers.get("Content-Type", ""):
+            raise httpx.DecodingError("a page instead of the file")
+        raise RangeIgnored(
+            f"The server ignores ranges of {self.name}. Fetch the weights whole first, with "
+            "`split --download` or `hf download`."
+        )
 
 
 class _Body(Stream):
@@ -92,16 +100,17 @@ class _Body(Stream):
         for attempt in range(_ATTEMPTS_WITHOUT_PROGRESS):
             try:
                 if self._chunks is None:
+                    request = partial(self._file.request, self.position, self.stop, self._stack)
                     with self._file.explaining():
-                        self._chunks = self._file.request(self.position, self.stop, self._stack)
+                        self._chunks = patiently(request)
                 return next(self._chunks)
             # RuntimeError: the Hub client closes its shared session when any thread can't connect.
-            except (httpx.TransportError, StopIteration, RuntimeError):
+            except (httpx.RequestError, StopIteration, RuntimeError):
                 self._hang_up()
                 time.sleep(0.25 * (2**attempt - 1))
-        raise ShardprepError(
+        raise Unavailable(
             f"The connection keeps breaking while {self._file.name} is read. Check the network "
-            "and run the same command again: it keeps what is done."
+            "and any proxy, and run the same command again: it keeps what is done."
         )
 
     def _hang_up(self) -> None:
@@ -113,7 +122,7 @@ class _Body(Stream):
             if self._chunks and self.stop - self.position <= _WORTH_DRAINING:
                 for _ in self._chunks:
                     pass
-        except httpx.TransportError:
+        except httpx.RequestError:
             pass
         finally:
             self._hang_up()

@@ -12,7 +12,7 @@ from shardprep.source.weights_file import LFS_POINTER, lfs_pointer
 
 StrPath = str | os.PathLike[str]
 
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(?:/\w[\w.-]*|$))(?:/(?P<subfolder>.+?)/?)?", re.ASCII)
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 _SCHEME = re.compile(r"([A-Za-z][\w+.:-]*:)/", re.ASCII)
 _HUB_PAGE = re.compile(
@@ -23,10 +23,19 @@ _NO_SIDE_FILES = (".", "rank-", "checkpoint-")  # how the names of such folders 
 TEMPLATES = "additional_chat_templates"
 
 
+class Unavailable(ShardprepError):
+    """The server failed or refused. That says nothing about the files, and may hit each in turn."""
+
+
 @dataclass(frozen=True)
 class Origin:
     name: str  # a Hub id, or a folder's last component: never a local path
     commit: str | None = None  # set for Hub models only
+
+    @property
+    def short_name(self) -> str:
+        """For a new folder: `name` for org/name, and `name-sub` for org/name/sub."""
+        return "-".join(self.name.split("/")[1:]) or self.name
 
 
 def is_inside(name: object) -> bool:
@@ -46,6 +55,7 @@ class Repository(ABC):
     folder: Path | None = None
     chosen_file: str | None = None  # when the user pointed at one weights file
     missing_advice: str | None = None  # why a file that should be there may not be
+    whole: "Repository | None" = None  # the Hub repo of which this is a subfolder
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -134,7 +144,7 @@ def open_repository(
     pinned: str | None = None,
     download: bool = False,
 ) -> Repository:
-    """A folder if there is one, else a Hub repo.
+    """A folder if there is one, else a Hub repo or one of its subfolders.
 
     `markers` are small files that it probably has. `pinned` is the commit that another process
     has found `revision` to be.
@@ -150,10 +160,14 @@ def open_repository(
         if revision is not None:
             raise UsageError(f"A revision applies to Hub repos, and {path} is local. Leave it out.")
         return Folder(path)
-    if not isinstance(location, str) or not HUB_ID.fullmatch(location):
+    hub_id = HUB_ID.fullmatch(location) if isinstance(location, str) else None
+    repo, subfolder = hub_id.groups("") if hub_id else ("", "")
+    if not repo or (subfolder and (os.path.isdir(repo) or not is_inside(subfolder))):
         raise ShardprepError(
             f"{location} does not exist. Give a folder, or a Hub id such as facebook/opt-13b."
         )
     from shardprep.hub.repository import HubRepository  # the Hub client is slow to import
+    from shardprep.hub.subfolder import Subfolder
 
-    return HubRepository(location, markers, revision, pinned, token, cache, download)
+    whole = HubRepository(repo, subfolder, markers, revision, pinned, token, cache, download)
+    return Subfolder(whole, subfolder, markers) if subfolder else whole
