@@ -32,10 +32,13 @@ _ELEMENT_TYPES = {
 }
 _DTYPES = {f"torch.{name}": code for code, names in _ELEMENT_TYPES.items() for name in names}
 _REBUILD = "torch._utils._rebuild_"
+_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
+_TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter")
 _ALLOWED = {
     *_DTYPES,
     "collections.OrderedDict",
-    *(_REBUILD + kind for kind in ("tensor_v2", "tensor_v3", "parameter")),
+    *(_REBUILD + kind for kind in ("tensor_v2", "tensor_v3", "parameter", "parameter_with_state")),
+    *(_WITH_ATTRIBUTES, *_TENSOR_CLASSES),
 }
 _LITERALS = {
     *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "NONE"),
@@ -159,8 +162,13 @@ def _call(function: Any, arguments: Any) -> Any:
     match function.name.removeprefix(_REBUILD), arguments:
         case "collections.OrderedDict", ():
             return {}
-        case "parameter", (SavedTensor() as tensor, _, _):
+        # transformers marks the tensors that it loads, and torch saves such attributes with them.
+        case "parameter" | "parameter_with_state", (SavedTensor() as tensor, _, _, *_):
             return tensor
+        case name, (_Global(inner) as rebuild, _Global(kind), view, _) if (
+            name == _WITH_ATTRIBUTES and inner.startswith(_REBUILD) and kind in _TENSOR_CLASSES
+        ):
+            return _call(rebuild, view)
         # A further argument would be metadata such as a lazy negation, which changes the values.
         case "tensor_v2", (Storage() as storage, offset, shape, strides, _, _):
             dtype = storage.dtype
