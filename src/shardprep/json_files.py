@@ -3,15 +3,27 @@
 import json
 from typing import Any
 
+from shardprep import limits
 from shardprep.errors import ShardprepError
 
 DAMAGED = "Download or copy the file again."
 
 
-def parse_object(data: bytes, where: object, cure: str = DAMAGED) -> dict[str, Any]:
+def parse_object(
+    data: bytes, where: object, cure: str = DAMAGED, most_values: int = limits.JSON_VALUES
+) -> dict[str, Any]:
     """Given bytes, `json.loads` detects UTF-8, -16 and -32 and skips a byte-order mark."""
+    if len(data) > most_values and sum(map(data.count, b",[{")) > most_values:
+        raise ShardprepError(
+            f"{where} is refused: it holds more than {most_values:,} values, far more than any "
+            f"model needs. {cure}"
+        )
     try:
         value = json.loads(data)
+    except MemoryError:
+        raise ShardprepError(
+            f"There is not enough memory to read {where}. Allow this process more."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise ShardprepError(f"{where} is not valid JSON ({error}). {cure}") from None
     if not isinstance(value, dict):

@@ -81,14 +81,17 @@ def read_checkpoint(repository: Repository, config: dict[str, Any]) -> Checkpoin
 
 def _indexed_files(repository: Repository, index_name: str) -> list[str]:
     where = f"{repository.label}/{index_name}"
-    weight_map = parse_object(repository.read(index_name, limits.JSON_BYTES), where).get(
-        "weight_map"
-    )
+    data = repository.read(index_name, limits.JSON_BYTES)
+    weight_map = parse_object(data, where, most_values=limits.INDEX_VALUES).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(where, "it has no weight_map")
+    if len(weight_map) > limits.TENSORS:
+        raise too_large(where, "its count of tensors", limits.TENSORS)
     if not all(isinstance(name, str) for name in weight_map.values()):
         raise damaged(where, "its weight_map holds something other than file names")
     names = sorted({name.removeprefix("./") for name in weight_map.values()})
+    if len(names) > limits.WEIGHT_FILES:
+        raise too_large(where, "its count of files", limits.WEIGHT_FILES)
     if outside := [name for name in names if not is_inside(name)]:
         raise ShardprepError(
             f"{where} names {some_of(outside)}, outside its folder. Put the files beside the "
@@ -102,15 +105,22 @@ def _indexed_files(repository: Repository, index_name: str) -> list[str]:
     return names
 
 
-def _not_a_checkpoint(repository: Repository, lacking: str) -> ShardprepError:
+def has_only_a_config(repository: Repository, config: dict[str, Any]) -> bool:
+    """No weights, not even in a form that would be refused."""
+    return weights_entry(repository, config) is None and not _other_kind(repository, "weights")
+
+
+def _other_kind(repository: Repository, lacking: str) -> str | None:
     names = repository.names()
-    advice = "Give the folder that save_pretrained wrote, with all its files."
-    if any(fnmatch(name, "*-of-*") for name in names) and lacking != "config.json":
-        advice = "Its index file (model.safetensors.index.json) is missing. Download or copy it."
-    for patterns, kind in _OTHER_KINDS.items():
+    for patterns, advice in _OTHER_KINDS.items():
         if any(fnmatch(name, pattern) for name in names for pattern in patterns):
-            advice = kind
-            break
-    return ShardprepError(
-        f"{repository.label} has no {lacking}. {repository.missing_advice or advice}"
-    )
+            return advice
+    if any(fnmatch(name, "*-of-*") for name in names) and lacking != "config.json":
+        return "Its index file (model.safetensors.index.json) is missing. Download or copy it."
+    return None
+
+
+def _not_a_checkpoint(repository: Repository, lacking: str) -> ShardprepError:
+    usual = "Give the folder that save_pretrained wrote, with all its files."
+    advice = repository.missing_advice or _other_kind(repository, lacking) or usual
+    return ShardprepError(f"{repository.label} has no {lacking}. {advice}")
