@@ -320,18 +320,6 @@ def test_a_training_checkpoint_in_a_bin(tiny, source, refusal):
         ({"num_key_value_heads": 3}, "do not divide"),
         ({"hidden_size": "128"}, "hidden_size as '128'"),
         ({"hidden_size": None}, "does not give hidden_size"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
-        (
-            {
-                "quantization_config": {
-                    "quant_method": "compressed-tensors",
-                    "format": "pack-quantized",
-                }
-            },
-            "pack-quantized",
-        ),
     ],
 )
 def test_configs_that_are_refused(changes, words, tiny, source, refusal):

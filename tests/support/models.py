@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -15,7 +16,17 @@ transformers.logging.disable_progress_bar()
 
 
 def auto_class(config):
-    if config.is_encoder_decoder:
+    """The one that a user would pick after a look at `architectures`."""
+    name = (config.architectures or [""])[0]
+    if task := re.search(
+        "For(SequenceClassification|TokenClassification|QuestionAnswering)$", name
+    ):
+        return getattr(transformers, f"AutoModel{task[0]}")
+    if name == "T5EncoderModel":
+        return transformers.AutoModelForTextEncoding
+    if name.endswith("Model") and not name.endswith("LMHeadModel"):
+        return transformers.AutoModel
+    if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSeq2SeqLM
     if hasattr(config, "vision_config"):
         return transformers.AutoModelForImageTextToText
@@ -27,15 +38,18 @@ def make_config(name, **changes):
 
 
 def random_model(name, seed=0, model_class=None, **changes):
+    return model_with_random_weights(make_config(name, **changes), seed, model_class)
+
+
+def model_with_random_weights(config, seed=0, model_class=None):
     """Biases and norms are random too: zeros and ones would hide a wrong cut."""
-    config = make_config(name, **changes)
     torch.manual_seed(seed)
     model = (model_class or auto_class(config)).from_config(config).eval()
     with torch.no_grad():
         if config.model_type == "t5" and not config.scale_decoder_outputs:
             model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) / 10)
         for key, tensor in model.state_dict().items():
-            if tensor.ndim == 1 or "norm" in key:
+            if tensor.ndim <= 1 or "norm" in key:
                 tensor.add_(torch.randn_like(tensor), alpha=0.1)
             elif config.model_type != "t5":  # whose own scales stand in for 1 / sqrt(head size)
                 tensor.normal_(std=0.06)
@@ -48,9 +62,9 @@ def save_model(folder, name, dtype=torch.float32, **changes):
 
 
 def plain_model(folder, dtype=torch.float32):
-    """Loaded as the class in `architectures`; no weight may be missing or left over."""
+    """Loaded through the Auto classes; no weight may be missing."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    model, report = getattr(transformers, config.architectures[0]).from_pretrained(
+    model, report = auto_class(config).from_pretrained(
         folder, dtype=dtype, output_loading_info=True
     )
     assert not report["missing_keys"] and not report["mismatched_keys"], report

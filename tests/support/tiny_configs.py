@@ -96,6 +96,13 @@ TINY_CONFIGS = {
         "llama", GQA, hidden_size=144, num_attention_heads=9, num_key_value_heads=3
     ),
     "mistral": config("mistral", GQA, sliding_window=6),
+    "ministral": config(
+        "ministral",
+        GQA,
+        head_dim=16,
+        sliding_window=6,
+        layer_types=["full_attention", "sliding_attention"],
+    ),
     "ministral3": config("ministral3", GQA, head_dim=16),
     "qwen2": config("qwen2", GQA, num_key_value_heads=2),
     "qwen3": config("qwen3", GQA, head_dim=32),

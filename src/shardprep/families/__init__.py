@@ -1,61 +1,100 @@
-"""From a config to a blueprint. Nothing here knows of files or torch."""
+"""From a config to a blueprint. Nothing here knows of checkpoints' files or of torch."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from shardprep.axes import shape_of
 from shardprep.errors import ShardprepError
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.config import Config
+from shardprep.families.config import Config, model_type_of
 from shardprep.families.llama_like import LlamaLike
+from shardprep.families.mending import mended_text_config
+from shardprep.families.quirks import padding_is_a_token
+from shardprep.families.rotary import Rotary, check_rotary
+from shardprep.families.rules import check_fields, check_model
+from shardprep.families.schema import known
 from shardprep.families.table import FAMILIES, MULTIMODAL, Multimodal
+from shardprep.families.tasks import blank_blueprint, head_shapes, unknown_class
 
 SUPPORTED = sorted([*FAMILIES, *MULTIMODAL])
 
-_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_CLASSIFIER_HEADS = ("score.", "classifier.", "qa_outputs.", "classification_head.")
+
+def configs_of(values: Mapping[str, Any]) -> tuple[Config, Config]:
+    """The whole model's config and the text model's, which are one unless it is multimodal."""
+    model_type = model_type_of(values)
+    if model_type not in SUPPORTED:
+        raise _unsupported(model_type, has_code="auto_map" in values)
+    config = Config(values, model_type)
+    if model_type not in MULTIMODAL:
+        return config, config
+    if not isinstance(values.get("text_config"), dict):
+        raise ShardprepError("config.json has no text_config. Restore it from the original model.")
+    text = config.part("text_config")
+    family = FAMILIES.get(text.model_type) if text else None
+    if not (text and family and isinstance(family.describe, LlamaLike)):
+        raise _unsupported(values["text_config"].get("model_type"), has_code=False)
+    return config, text
 
 
 def describe(values: Mapping[str, Any]) -> Blueprint:
-    model_type = values.get("model_type")
-    if model_type not in SUPPORTED:
-        raise _unsupported(model_type, needs_code="auto_map" in values)
-    if model_type in MULTIMODAL:
-        return _describe_multimodal(MULTIMODAL[model_type], values)
-    family = FAMILIES[model_type]
-    config = Config(values, family.defaults)
-    model = _blank(config)
-    model.never_rounded = family.never_rounded
-    family.describe(model, config)
+    """Refuses only what it can't describe, so that any shards that exist can be read."""
+    config, text = configs_of(values)
+    model, family = blank_blueprint(config), FAMILIES[text.model_type]
+    if wrapper := MULTIMODAL.get(config.model_type):
+        assert isinstance(family.describe, LlamaLike)
+        text_ties = text.flag("tie_word_embeddings")
+        model.tie_head = text_ties if wrapper.text_owns_head else model.tie_head
+        model.expects_own_head = not (text_ties or values.get("tie_word_embeddings"))
+        model.prefix = wrapper.text_prefix
+        model.copied.update(wrapper.vision)
+        family.describe(model, text, wrapper.text_body)
+    else:
+        model.never_rounded = family.never_rounded
+        model.ignored += family.ignored
+        family.describe(model, config)
     return model
 
 
-def _blank(config: Config) -> Blueprint:
-    model = Blueprint(tie_head=config.flag("tie_word_embeddings"))
-    architecture = str((config.items("architectures") or _GENERATORS)[0])
-    if not architecture.endswith(_GENERATORS):
-        model.task = "bare" if architecture.endswith("Model") else "classification"
-    if model.task == "classification":
-        model.copied.update({head: head for head in _CLASSIFIER_HEADS})
+def mended(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The config that transformers is given."""
+    config, text = configs_of(values)
+    given = mended_text_config(text)
+    return dict(given) if text is config else {**values, "text_config": given}
+
+
+def describe_loadable(values: Mapping[str, Any]) -> Blueprint:
+    """Also refuses what would not load or run, and gives the shapes of what is only copied."""
+    model, (config, text) = describe(values), configs_of(mended(values))
+    family = FAMILIES[text.model_type]
+    if model.auto_class not in config.schema.classes:
+        raise ShardprepError(unknown_class(config))
+    for part in (config, *filter(None, map(config.part, config.schema.parts))):
+        check_fields(part)
+        check_rotary(part, family.rotary if part.given is text.given else Rotary())
+    for check in family.checks:
+        check(text)
+    if isinstance(family.describe, LlamaLike):
+        padding_is_a_token(text)
+    model.copy_shapes = head_shapes(model, config, family.token_head)
+    if wrapper := MULTIMODAL.get(config.model_type):
+        _describe_tower(model, wrapper, config, text)
+    check_model(model, config, text, family.returns_tuples)
     return model
 
 
-def _describe_multimodal(wrapper: Multimodal, values: Mapping[str, Any]) -> Blueprint:
-    text = values.get("text_config")
-    if not isinstance(text, dict):
-        raise ShardprepError("config.json has no text_config. Restore it from the original model.")
-    text_type = text.get("model_type", wrapper.text_type)
-    family = FAMILIES.get(str(text_type))
-    if family is None or not isinstance(family.describe, LlamaLike):
-        raise _unsupported(text_type, needs_code=False)
-    model = _blank(Config(values, {"tie_word_embeddings": wrapper.tied}))
-    model.prefix = wrapper.text_prefix
-    model.copied.update(wrapper.vision)
-    family.describe(model, Config(text, family.defaults), wrapper.text_body)
-    return model
+def _describe_tower(model: Blueprint, wrapper: Multimodal, config: Config, text: Config) -> None:
+    vision = config.part("vision_config")
+    if vision and vision.model_type == config.schema.parts["vision_config"].model_type:
+        tower = Blueprint(tie_head=False)
+        wrapper.tower(tower, config, vision, text.size("hidden_size"))
+        model.activations |= tower.activations
+        model.copy_shapes |= {name: shape_of(w.axes) for name, w in tower.weights.items()}
+    else:  # another model's tower, which only loading can check
+        model.copy_shapes = {}
 
 
-def _unsupported(model_type: object, needs_code: bool) -> ShardprepError:
-    if needs_code:
+def _unsupported(model_type: object, has_code: bool) -> ShardprepError:
+    if has_code and model_type not in known("model_types"):
         cause = (
             f"Model type {model_type!r:.80} needs the repository's own code (auto_map), which "
             "shardprep never runs. Use a copy converted to transformers' built-in classes."

@@ -9,6 +9,8 @@ from shardprep.families.config import Config
 
 Switch = bool | str  # fixed for the family, or the config key that decides
 
+OLD_LAYER_KINDS = {"attention": "full_attention", "mamba": "linear_attention"}
+
 
 def is_on(switch: Switch, config: Config) -> bool:
     return switch if isinstance(switch, bool) else config.flag(switch)
@@ -33,6 +35,8 @@ class GroupedAttention:
         count = config.size("num_attention_heads")
         heads = config.heads(count, config.size("num_key_value_heads", otherwise=count))
         size = config.size("head_dim", otherwise=hidden // count)
+        if not size:
+            raise config.wrong("hidden_size", f"at least the {count} attention heads")
         query, key_value = Query(heads, size), KeyValue(heads, size)
         model.attention(module, Attention(heads, size, cached_per_head=2 * size))
         bias = is_on(self.qkv_bias, config)
@@ -89,7 +93,7 @@ def hybrid_attention(model: Blueprint, config: Config, layer: str, index: int) -
     if kinds is None:
         full = (index + 1) % config.size("full_attention_interval", otherwise=4) == 0
     elif index < len(kinds):
-        full = kinds[index] == "full_attention"
+        full = OLD_LAYER_KINDS.get(str(kinds[index]), kinds[index]) == "full_attention"
     else:
         raise config.wrong("layer_types", "a list with an entry for each layer")
     if full:
@@ -107,7 +111,7 @@ def hybrid_attention(model: Blueprint, config: Config, layer: str, index: int) -
     model.linear(f"{module}.out_proj", hidden, value)
     model.tensor(f"{module}.in_proj_a.weight", per_head, hidden)
     model.tensor(f"{module}.in_proj_b.weight", per_head, hidden)
-    kernel = config.size("linear_conv_kernel_dim", otherwise=4)
+    kernel = config.size("linear_conv_kernel_dim")
     model.tensor(f"{module}.conv1d.weight", qkv, 1, kernel)
     model.tensor(f"{module}.A_log", per_head)
     model.tensor(f"{module}.dt_bias", per_head)

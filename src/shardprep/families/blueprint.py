@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from shardprep import limits
 from shardprep.axes import Axes, Axis, Even, Heads
+from shardprep.cuts import Shape
 from shardprep.errors import ShardprepError
+
+_ACTIVATION_TENSORS: dict[str, dict[str, Shape]] = {
+    "prelu": {"weight": (1,)},
+    "xielu": {"alpha_p": (1,), "alpha_n": (1,), "beta": (), "eps": ()},
+}
 
 
 class Role(Enum):
@@ -49,11 +55,15 @@ class Blueprint:
     """Names are those of the family's usual checkpoint."""
 
     tie_head: bool
+    auto_class: str = "AutoModelForCausalLM"  # the one that builds it
+    expects_own_head: bool = False  # though tied: such checkpoints store a head that differs
     weights: dict[str, Weight] = field(default_factory=dict)
     roles: dict[str, Role] = field(default_factory=dict)
     attentions: dict[str, Attention] = field(default_factory=dict)
     tied: dict[str, str] = field(default_factory=dict)  # may be absent -> the weight it then is
     copied: dict[str, str] = field(default_factory=dict)  # bare prefix -> its usual spelling
+    copy_shapes: dict[str, Shape] = field(default_factory=dict)  # by bare name, where known
+    activations: set[str] = field(default_factory=set)
     ignored: list[str] = field(default_factory=list)  # bare prefixes that transformers skips
     never_rounded: Mapping[str, str] = field(default_factory=dict)  # as in `Family`
     task: str = "generation"  # or "bare", or "classification"
@@ -85,6 +95,12 @@ class Blueprint:
         self.tensor(f"{module}.weight", size)
         if bias:
             self.tensor(f"{module}.bias", size)
+
+    def activation(self, module: str, kind: object) -> None:
+        """A few have weights, which every channel shares."""
+        self.activations.add(str(kind))
+        for name, shape in _ACTIVATION_TENSORS.get(str(kind), {}).items():
+            self.tensor(f"{module}.{name}", *shape)
 
     def linear(
         self,

@@ -9,20 +9,19 @@ from shardprep.families.config import Config
 
 
 class _Decoder:
-    """What these families share. Each key is tried as transformers' common name, then as given."""
+    """What these families share. `activation` is the config key that names it, if one does."""
 
     def __init__(
         self,
         model: Blueprint,
         config: Config,
-        hidden: str = "n_embd",
-        heads: str = "n_head",
-        layers: str = "n_layer",
+        activation: str = "activation_function",
+        hidden: tuple[str, ...] = ("hidden_size",),
     ) -> None:
         self.model, self.config = model, config
-        self.hidden = config.size("n_embed", "hidden_size", hidden)
-        self.depth = config.size("num_hidden_layers", layers)
-        count = config.size("num_attention_heads", heads)
+        self.activation = config.get(activation) if activation else "gelu"
+        self.hidden, self.depth = config.size(*hidden), config.size("num_hidden_layers")
+        count = config.size("num_attention_heads")
         self.heads = Heads(count, count)
         self.head_size = self.hidden // count
         if self.hidden % count:
@@ -76,18 +75,20 @@ class _Decoder:
         width_key: str = "",
         bias: bool = True,
         transposed: bool = False,
+        activation: str = "act",
     ) -> None:
-        inner = Even(self.config.size(width_key, otherwise=4 * self.hidden))
+        inner = Even(self.config.size(*filter(None, [width_key]), otherwise=4 * self.hidden))
         self.model.linear(f"{module}.{up}", inner, self.hidden, bias, transposed)
         self.model.linear(f"{module}.{down}", self.hidden, inner, bias, transposed)
+        self.model.activation(f"{module}.{activation}", self.activation)
 
 
 def opt(model: Blueprint, config: Config) -> None:
-    net, body = _Decoder(model, config, "hidden_size", "num_attention_heads"), "model.decoder"
-    bias, affine = (config.flag(k, True) for k in ("enable_bias", "layer_norm_elementwise_affine"))
+    net, body = _Decoder(model, config), "model.decoder"
+    bias, affine = map(config.flag, ("enable_bias", "layer_norm_elementwise_affine"))
     narrow = config.size("word_embed_proj_dim", otherwise=net.hidden)
     model.embedding(f"{body}.embed_tokens", config.size("vocab_size"), narrow)
-    positions = config.size("max_position_embeddings", otherwise=2048) + 2
+    positions = config.size("max_position_embeddings") + 2
     model.tensor(f"{body}.embed_positions.weight", positions, net.hidden)
     if narrow != net.hidden:
         model.tensor(f"{body}.project_in.weight", net.hidden, narrow)
@@ -96,18 +97,18 @@ def opt(model: Blueprint, config: Config) -> None:
         if affine:
             net.norms(layer, "self_attn_layer_norm", "final_layer_norm")
         net.attention(f"{layer}.self_attn", None, "out_proj", (bias, bias))
-        net.mlp(layer, "fc1", "fc2", "ffn_dim", bias)
-    if not config.flag("do_layer_norm_before", True) or config.flag("_remove_final_layer_norm"):
+        net.mlp(layer, "fc1", "fc2", "ffn_dim", bias, activation="activation_fn")
+    if not config.flag("do_layer_norm_before") or config.flag("_remove_final_layer_norm"):
         model.ignored.append("decoder.final_layer_norm.")
     elif affine:
         net.norms(body, "final_layer_norm")
     model.head()
 
 
-def _with_position_table(net: _Decoder, positions_key: str) -> Iterator[str]:
+def _with_position_table(net: _Decoder) -> Iterator[str]:
     """The frame of GPT-2 and its descendants; yields each layer for its attention and MLP."""
     net.embedding("transformer.wte")
-    positions = net.config.size("max_position_embeddings", positions_key)
+    positions = net.config.size("max_position_embeddings")
     net.model.tensor("transformer.wpe.weight", positions, net.hidden)
     for layer in net.layers("transformer.h"):
         net.norms(layer, "ln_1", "ln_2")
@@ -118,23 +119,23 @@ def _with_position_table(net: _Decoder, positions_key: str) -> Iterator[str]:
 
 def gpt2(model: Blueprint, config: Config) -> None:
     net = _Decoder(model, config)
-    for layer in _with_position_table(net, "n_positions"):
+    for layer in _with_position_table(net):
         net.attention(f"{layer}.attn", {"c_attn": net.qkv_by_kind}, "c_proj", transposed=True)
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "n_inner", transposed=True)
 
 
 def gpt_bigcode(model: Blueprint, config: Config) -> None:
     net = _Decoder(model, config)
-    if config.flag("multi_query", True):
+    if config.flag("multi_query"):
         net.heads = Heads(net.heads.query, 1)
-    for layer in _with_position_table(net, "n_positions"):
+    for layer in _with_position_table(net):
         net.attention(f"{layer}.attn", {"c_attn": net.qkv_by_group}, "c_proj")
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "n_inner")
 
 
 def gpt_neo(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "hidden_size", "num_heads", "num_layers")
-    for layer in _with_position_table(net, "max_position_embeddings"):
+    net = _Decoder(model, config)
+    for layer in _with_position_table(net):
         net.attention(f"{layer}.attn.attention", None, "out_proj", (False, True))
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "intermediate_size")
 
@@ -151,8 +152,8 @@ def gptj(model: Blueprint, config: Config) -> None:
 
 
 def gpt_neox(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "hidden_size", "num_attention_heads", "num_hidden_layers")
-    bias = config.flag("attention_bias", True)
+    net = _Decoder(model, config, "hidden_act")
+    bias = config.flag("attention_bias")
     net.embedding("gpt_neox.embed_in")
     for layer in net.layers("gpt_neox.layers"):
         net.norms(layer, "input_layernorm", "post_attention_layernorm")
@@ -164,7 +165,7 @@ def gpt_neox(model: Blueprint, config: Config) -> None:
 
 
 def bloom(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "hidden_size")
+    net = _Decoder(model, config, "", ("n_embed", "hidden_size"))
     net.embedding("transformer.word_embeddings")
     net.norms("transformer", "word_embeddings_layernorm", "ln_f")
     for layer in net.layers("transformer.h"):
@@ -175,7 +176,7 @@ def bloom(model: Blueprint, config: Config) -> None:
 
 
 def falcon(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "hidden_size", "num_attention_heads", "num_hidden_layers")
+    net = _Decoder(model, config, "activation", ("n_embed", "hidden_size"))
     bias, grouped, count = (
         config.flag("bias"),
         config.flag("new_decoder_architecture"),
@@ -183,10 +184,10 @@ def falcon(model: Blueprint, config: Config) -> None:
     )
     if grouped:
         net.heads = config.heads(count, config.size("num_kv_heads", otherwise=count))
-    elif config.flag("multi_query", True):
+    elif config.flag("multi_query"):
         net.heads = Heads(count, 1)
     norms = ["input_layernorm"]
-    if not config.flag("parallel_attn", True):
+    if not config.flag("parallel_attn"):
         norms.append("post_attention_layernorm")
     elif config.size("num_ln_in_parallel_attn", otherwise=1 + grouped) == 2:
         norms = ["ln_attn", "ln_mlp"]
@@ -201,7 +202,7 @@ def falcon(model: Blueprint, config: Config) -> None:
 
 
 def mpt(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "d_model", "n_heads", "n_layers")
+    net = _Decoder(model, config, "")
     net.embedding("transformer.wte")
     for layer in net.layers("transformer.blocks"):
         net.norms(layer, "norm_1", "norm_2", bias=False)

@@ -5,36 +5,77 @@ from typing import Any
 
 from shardprep.axes import Heads
 from shardprep.errors import ShardprepError
+from shardprep.families.schema import Field, has_schema, schema_of
+
+RESTORE = "Correct it, or restore it from the original model."
+
+
+def model_type_of(values: Mapping[str, Any]) -> Any:
+    """The type that AutoConfig takes a whole config.json for."""
+    model_type = values.get("model_type")
+    return "ministral" if model_type == "mistral" and "layer_types" in values else model_type
 
 
 class Config:
-    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        self.values = {**defaults, **values}
+    def __init__(self, given: Mapping[str, Any], model_type: str, path: str = "") -> None:
+        self.given, self.model_type, self.schema = given, model_type, schema_of(model_type)
+        self._path, fields = path, self.schema.fields
+        self._values = {self._name(key): field.default for key, field in fields.items()}
+        self._spellings: dict[str, str] = {}
+        # transformers sets the declared fields first, so any other spelling of one overrides it.
+        for key in sorted(given, key=lambda key: key not in fields):
+            self._values[self._name(key)], self._spellings[self._name(key)] = given[key], key
+
+    def _name(self, key: str) -> str:
+        return self.schema.aliases.get(key, key)
+
+    def field(self, key: str) -> Field | None:
+        return self.schema.fields.get(key) or self.schema.fields.get(self._name(key))
+
+    def declares(self, key: str) -> bool:
+        return self.field(key) is not None
+
+    def get(self, key: str, absent: Any = None) -> Any:
+        return self._values.get(self._name(key), absent)
+
+    def part(self, key: str) -> "Config | None":
+        """A config inside this one. None if it is of a type that shardprep does not know."""
+        part, given = self.schema.parts[key], self.get(key)
+        if not isinstance(given, dict | None):
+            raise self.wrong(key, "an object")
+        given = part.when_absent if given is None else given
+        model_type = part.model_type if part.fixed else given.get("model_type", part.model_type)
+        return Config(given, model_type, f"{self._path}{key}.") if has_schema(model_type) else None
 
     def size(self, *spellings: str, otherwise: int | None = None, least: int = 1) -> int:
         """The first of the keys that is set. Null counts as unset."""
         for key in spellings:
-            if (value := self.values.get(key)) is not None:
+            if (value := self.get(key)) is not None:
                 if type(value) is not int or not least <= value < 2**31:
                     raise self.wrong(key, f"a whole number from {least}")
                 return value
         if otherwise is None:
-            raise ShardprepError(
-                f"config.json does not give {spellings[-1]}. Restore it from the original model."
-            )
+            raise self.missing(spellings[-1])
         return otherwise
 
     def flag(self, key: str, absent: bool = False) -> bool:
-        value = self.values.get(key, absent)
+        value = self.get(key, absent)
         if value is not None and type(value) is not bool:
             raise self.wrong(key, "true or false")
         return bool(value)
 
     def items(self, key: str) -> list[Any] | None:
-        value = self.values.get(key)
+        value = self.get(key)
         if value is not None and not isinstance(value, list):
             raise self.wrong(key, "a list")
         return value
+
+    @property
+    def labels(self) -> int:
+        names = self.get("id2label")
+        return (
+            len(names) if isinstance(names, dict) else self.size("num_labels", otherwise=2, least=0)
+        )
 
     def heads(self, query: int, key_value: int) -> Heads:
         if query % key_value:
@@ -44,8 +85,14 @@ class Config:
             )
         return Heads(query, key_value)
 
+    def missing(self, key: str) -> ShardprepError:
+        return ShardprepError(f"config.json does not give {self._spelled(key)} a value. {RESTORE}")
+
     def wrong(self, key: str, expected: str) -> ShardprepError:
-        return ShardprepError(
-            f"config.json gives {key} as {self.values[key]!r:.60}, and it must be {expected}. "
-            "Restore it from the original model."
-        )
+        name, value = self._spelled(key), f"{self.get(key)!r:.60}"
+        given = self._name(key) in self._spellings
+        has = f"gives {name} as {value}" if given else f"leaves {name} at its default of {value}"
+        return ShardprepError(f"config.json {has}, and it must be {expected}. {RESTORE}")
+
+    def _spelled(self, key: str) -> str:
+        return self._path + self._spellings.get(self._name(key), self._name(key))

@@ -14,30 +14,40 @@ class Mlp:
     down: str = "down_proj"
     bias: Switch = False
     fused: bool = False  # one projection holds the gate, then the up half
+    activation: str = "act_fn"
 
     def __call__(self, model: Blueprint, config: Config, layer: str, index: int) -> None:
         self.add(model, config, f"{layer}.mlp", config.size("intermediate_size"))
 
     def add(self, model: Blueprint, config: Config, module: str, width: int) -> None:
         hidden, inner, bias = config.size("hidden_size"), Even(width), is_on(self.bias, config)
-        for name in self.up:
-            outputs = Packed((inner, inner)) if self.fused else inner
-            model.linear(f"{module}.{name}", outputs, hidden, bias)
-        model.linear(f"{module}.{self.down}", hidden, inner, bias)
+        if width:
+            for name in self.up:
+                outputs = Packed((inner, inner)) if self.fused else inner
+                model.linear(f"{module}.{name}", outputs, hidden, bias)
+            model.linear(f"{module}.{self.down}", hidden, inner, bias)
+        else:  # where there is no shared expert, transformers builds one with no channels
+            for name in self.up:
+                model.tensor(f"{module}.{name}.weight", 0, hidden)
+            model.tensor(f"{module}.{self.down}.weight", hidden, 0)
+        key = "hidden_act" if config.declares("hidden_act") else "hidden_activation"
+        model.activation(f"{module}.{self.activation}", config.get(key))
 
 
-FUSED_MLP = Mlp(up=("gate_up_proj",), fused=True)
+FUSED_MLP = Mlp(up=("gate_up_proj",), fused=True, activation="activation_fn")
+_LLAMA4_MLP = Mlp(activation="activation_fn")
 
 
 def _routed_experts(
     model: Blueprint,
+    config: Config,
     module: str,
     count: int,
-    hidden: int,
     width: int,
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> None:
     """One set of matrices per expert on disk, which transformers stacks into two tensors."""
+    hidden = config.size("hidden_size")
     model.tensor(f"{module}.gate.weight", count, hidden)
     module += ".experts"
     model.role(module, Role.EXPERTS)
@@ -49,28 +59,32 @@ def _routed_experts(
             model.add(f"{module}.{expert}.{names[half]}.weight", Weight(up, stack=place))
         place = Stack(down_stack, expert, count)
         model.add(f"{module}.{expert}.{names[2]}.weight", Weight(down, stack=place))
+    model.activation(f"{module}.act_fn", config.get("hidden_act"))
 
 
 def mixtral_mixture(model: Blueprint, config: Config, layer: str, index: int) -> None:
-    count = config.size("num_experts", "num_local_experts")
-    hidden, width = config.size("hidden_size"), config.size("intermediate_size")
-    _routed_experts(model, f"{layer}.block_sparse_moe", count, hidden, width, ("w1", "w3", "w2"))
+    count, width = config.size("num_local_experts"), config.size("intermediate_size")
+    _routed_experts(model, config, f"{layer}.block_sparse_moe", count, width, ("w1", "w3", "w2"))
 
 
 @dataclass(frozen=True)
 class QwenMixture:
     shared_expert: bool
+    dense_layers: bool = True  # whether the config can give a layer a plain MLP
 
     def __call__(self, model: Blueprint, config: Config, layer: str, index: int) -> None:
         module, hidden = f"{layer}.mlp", config.size("hidden_size")
-        count = config.size("num_local_experts", "num_experts", least=0)
-        skipped = (index + 1) % config.size("decoder_sparse_step", otherwise=1)
-        if not count or skipped or index in (config.items("mlp_only_layers") or ()):
+        count = config.size("num_experts", least=0 if self.dense_layers else 1)
+        if self.dense_layers and (
+            not count
+            or (index + 1) % config.size("decoder_sparse_step", otherwise=1)
+            or index in (config.items("mlp_only_layers") or ())
+        ):
             Mlp()(model, config, layer, index)
             return
-        _routed_experts(model, module, count, hidden, config.size("moe_intermediate_size"))
+        _routed_experts(model, config, module, count, config.size("moe_intermediate_size"))
         if self.shared_expert:
-            width = config.size("shared_expert_intermediate_size")
+            width = config.size("shared_expert_intermediate_size", least=0)
             Mlp().add(model, config, f"{module}.shared_expert", width)
             model.tensor(f"{module}.shared_expert_gate.weight", 1, hidden)
 
@@ -80,16 +94,16 @@ def deepseek_mixture(model: Blueprint, config: Config, layer: str, index: int) -
         Mlp()(model, config, layer, index)
         return
     module, width = f"{layer}.mlp", config.size("moe_intermediate_size")
-    count = config.size("num_local_experts", "n_routed_experts")
-    _routed_experts(model, module, count, config.size("hidden_size"), width)
+    count = config.size("n_routed_experts")
+    _routed_experts(model, config, module, count, width)
     model.tensor(f"{module}.gate.e_score_correction_bias", count)
-    shared = config.size("n_shared_experts", otherwise=1)
+    shared = config.size("n_shared_experts", otherwise=1, least=0)
     Mlp().add(model, config, f"{module}.shared_experts", width * shared)
 
 
 def gpt_oss_mixture(model: Blueprint, config: Config, layer: str, index: int) -> None:
     module, hidden = f"{layer}.mlp", config.size("hidden_size")
-    count, width = config.size("num_experts", "num_local_experts"), config.size("intermediate_size")
+    count, width = config.size("num_local_experts"), config.size("intermediate_size")
     interleaved = Even(width, 2)  # gate, up, gate, up, ...
     model.tensor(f"{module}.router.weight", count, hidden)
     model.tensor(f"{module}.router.bias", count)
@@ -104,11 +118,12 @@ def llama4_mixture(model: Blueprint, config: Config, layer: str, index: int) -> 
     module, hidden = f"{layer}.feed_forward", config.size("hidden_size")
     listed, step = config.items("moe_layers"), config.size("interleave_moe_layer_step", otherwise=1)
     if (index + 1) % step if listed is None else index not in listed:
-        Mlp().add(model, config, module, config.size("intermediate_size_mlp"))
+        _LLAMA4_MLP.add(model, config, module, config.size("intermediate_size_mlp"))
         return
     count, inner = config.size("num_local_experts"), Even(config.size("intermediate_size"))
     model.tensor(f"{module}.router.weight", count, hidden)
     model.role(f"{module}.experts", Role.EXPERTS)
     model.tensor(f"{module}.experts.gate_up_proj", count, hidden, Packed((inner, inner)))
     model.tensor(f"{module}.experts.down_proj", count, inner, hidden)
-    Mlp().add(model, config, f"{module}.shared_expert", inner.count)
+    model.activation(f"{module}.experts.act_fn", config.get("hidden_act"))
+    _LLAMA4_MLP.add(model, config, f"{module}.shared_expert", inner.count)

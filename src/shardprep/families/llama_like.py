@@ -35,5 +35,6 @@ class LlamaLike:
         model.norm(f"{body}.{self.final_norm}", hidden, self.norm_bias)
         model.head(bias=self.head_bias)
         if self.prediction_layers:
-            extra = min(config.size("num_nextn_predict_layers", otherwise=1, least=0), layers)
+            # transformers skips the first of them even where the config counts none.
+            extra = min(config.size("num_nextn_predict_layers", otherwise=1, least=0) or 1, layers)
             model.ignored += ["mtp.", *(f"layers.{layers + index}." for index in range(extra))]

@@ -5,13 +5,23 @@ from shardprep.families.blueprint import Attention, Blueprint, Role
 from shardprep.families.config import Config
 
 
+def t5_feed_forward(config: Config) -> tuple[bool, object]:
+    """Whether it is gated, and its activation. The keys that transformers derives override."""
+    kind = str(config.get("feed_forward_proj"))
+    gated = config.flag("is_gated_act", kind.startswith("gated-"))
+    return gated, config.get("dense_act_fn", kind.removeprefix("gated-"))
+
+
 def t5(model: Blueprint, config: Config) -> None:
-    hidden, size = config.size("hidden_size", "d_model"), config.size("head_dim", "d_kv")
-    count, inner = config.size("num_attention_heads", "num_heads"), Even(config.size("d_ff"))
-    heads, depth = Heads(count, count), config.size("num_hidden_layers", "num_layers")
-    gated = str(config.values.get("feed_forward_proj")).startswith("gated-")
-    depths = {"encoder": depth, "decoder": config.size("num_decoder_layers", otherwise=depth)}
-    if config.items("architectures") == ["T5EncoderModel"]:
+    hidden, size = config.size("d_model"), config.size("d_kv")
+    count, inner = config.size("num_heads"), Even(config.size("d_ff"))
+    heads, depth = Heads(count, count), config.size("num_layers")
+    gated, activation = t5_feed_forward(config)
+    # transformers copies num_layers to the decoder before another spelling can override it.
+    declared = Config({k: v for k, v in config.given.items() if k == "num_layers"}, "t5")
+    decoder_depth = config.size("num_decoder_layers", otherwise=declared.size("num_layers"))
+    depths = {"encoder": depth, "decoder": decoder_depth}
+    if model.auto_class in ("AutoModelForTextEncoding", "AutoModelForTokenClassification"):
         del depths["decoder"]
         model.ignored.append("decoder.")
 
@@ -22,7 +32,7 @@ def t5(model: Blueprint, config: Config) -> None:
         model.tied[f"{stack}.embed_tokens.weight"] = "shared.weight"
         model.tensor(
             f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
-            config.size("relative_attention_num_buckets", otherwise=32),
+            config.size("relative_attention_num_buckets"),
             Query(heads, 1),
         )
         kinds = ["SelfAttention", "EncDecAttention"] if stack == "decoder" else ["SelfAttention"]
@@ -40,7 +50,10 @@ def t5(model: Blueprint, config: Config) -> None:
             for name in ("wi_0", "wi_1") if gated else ("wi",):
                 model.linear(f"{layer}.DenseReluDense.{name}", inner, hidden)
             model.linear(f"{layer}.DenseReluDense.wo", hidden, inner)
+            model.activation(f"{layer}.DenseReluDense.act", activation)
         model.norm(f"{stack}.final_layer_norm", hidden)
     model.ignored.append("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.")
     model.tie_head = True  # whatever the config says: transformers unties only a head that differs
+    untied = config.get("tie_word_embeddings") is False
+    model.expects_own_head = untied or config.get("scale_decoder_outputs") is False
     model.head()

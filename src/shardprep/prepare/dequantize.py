@@ -1,19 +1,32 @@
 """Recognises quantized checkpoints: FP8 and MXFP4 become floats, and the rest are refused."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from shardprep import limits
+from shardprep.dtypes import FLOATS
 from shardprep.errors import ShardprepError
+from shardprep.families.names import is_stale_buffer
+from shardprep.json_files import parse_object
 from shardprep.source.files import Extent
+from shardprep.source.repository import Repository
 from shardprep.source.stored import Stored
 from shardprep.tensor import Tensor
 from shardprep.views.fp8 import Fp8
 from shardprep.views.mxfp4 import GROUP_BYTES, Mxfp4
 from shardprep.views.transposed import Transposed
 
-_METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
+_METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "nvfp4-pack-quantized": "NVFP4"}
+_READABLE = (
+    *("fp8", "fbgemm_fp8", "mxfp8", "mxfp4"),
+    *("float-quantized", "naive-quantized", "mxfp8-quantized"),  # compressed-tensors' formats
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8"),  # ModelOpt's algorithms
+)
 _TELLTALES = {
+    "weight_scale_2": "NVFP4",
+    "weight_global_scale": "NVFP4",
     "g_idx": "GPTQ",
     "qweight": "GPTQ or AWQ",
     "absmax": "bitsandbytes",
@@ -22,39 +35,54 @@ _TELLTALES = {
     "weight_packed": "compressed-tensors (packed)",
 }
 # These scale activations or the KV cache, which stay in floating point here.
-_ACTIVATION_SCALES = ("input_scale", "input_scale_ub", "activation_scale", "k_scale", "v_scale")
+_ACTIVATION_SCALES = re.compile(
+    r"\.(?:input|output|activation|q|k|v|kv|prob)_(?:scale|scale_ub|zero_point)$"
+)
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
-def quantization_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The config's settings; refuses every method but FP8 and MXFP4."""
+def quantization_of(repository: Repository, config: Mapping[str, Any]) -> dict[str, Any]:
+    """What the checkpoint says of itself, which its tensors may not bear out."""
     text = config.get("text_config")
     settings = config.get("quantization_config") or config.get("compression_config")
     settings = settings or (text.get("quantization_config") if isinstance(text, dict) else None)
+    if not settings and repository.has(_MODELOPT_FILE):
+        data = repository.read(_MODELOPT_FILE, limits.CONFIG_BYTES)
+        settings = parse_object(data, f"{repository.label}/{_MODELOPT_FILE}").get("quantization")
     if not settings:
         return {}
-    if not isinstance(settings, dict):
-        raise _refusal("an unknown method")
-    method = str(settings.get("quant_method", "an unknown method"))
+    return settings if isinstance(settings, dict) else {"quant_method": "an unknown method"}
+
+
+def check_method(settings: dict[str, Any]) -> None:
+    """Refuses every method but FP8 and MXFP4."""
+    method = settings.get("quant_algo") or settings.get("quant_method", "an unknown method")
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         method = "bitsandbytes"
-    if method == "compressed-tensors":
-        if settings.get("transform_config"):
-            raise _refusal("compressed-tensors (with transforms)")
-        if settings.get("format") not in ("float-quantized", "naive-quantized"):
-            raise _refusal(f"compressed-tensors ({settings.get('format')})")
-    elif method not in ("fp8", "fbgemm_fp8", "mxfp4"):
-        raise _refusal(_METHOD_NAMES.get(method, method))
-    return settings
+    elif method == "compressed-tensors":
+        method = settings.get("format", method)
+    elif method == "MIXED_PRECISION" and "NVFP4" in str(settings):
+        method = "NVFP4"
+    if settings and method not in _READABLE:
+        raise _refusal(_METHOD_NAMES.get(str(method), str(method)))
 
 
 def dequantize(
     tensors: Mapping[str, Tensor], settings: dict[str, Any]
 ) -> tuple[dict[str, Tensor], str | None]:
     """The tensors with their scales folded in, and the name of the format, if there was one."""
+    if settings.get("transform_config") or settings.get("quantization_mode") == "online":
+        raise ShardprepError(
+            "This checkpoint's quantization_config changes what the model computes as it runs "
+            "(transforms, or online quantization), which shardprep cannot do. Split the "
+            "unquantized model instead. If this is that model, remove the quantization_config."
+        )
     endings = {name.rpartition(".")[2] for name in tensors}
-    for ending, method in _TELLTALES.items():
-        if ending in endings:
-            raise _refusal(method)
+    telltale = next((method for ending, method in _TELLTALES.items() if ending in endings), None)
+    if any(t.dtype not in FLOATS and not is_stale_buffer(name) for name, t in tensors.items()):
+        check_method(settings)
+    if telltale:
+        raise _refusal(telltale)
     result, kind, block = dict(tensors), None, _block_size(settings)
     scales = []
     for name, tensor in tensors.items():
@@ -73,8 +101,8 @@ def dequantize(
                 raise _unscaled(name)
             del result[name]
             result[stem], kind = Transposed(Mxfp4(tensor, scale)), "MXFP4"
-    if kind:
-        result = {n: t for n, t in result.items() if n.rpartition(".")[2] not in _ACTIVATION_SCALES}
+    if kind or settings:
+        result = {n: t for n, t in result.items() if not _ACTIVATION_SCALES.search(n)}
     _gather_neighbours(scale.extent for scale in scales if scale.extent)
     return result, kind
 
@@ -116,5 +144,5 @@ def _unscaled(name: str) -> ShardprepError:
 def _refusal(method: str) -> ShardprepError:
     return ShardprepError(
         f"This checkpoint is quantized with {method:.80}, which shardprep cannot cut. Split the "
-        "unquantized model instead; --quantize int8 halves its size."
+        "unquantized model instead."
     )

@@ -1,20 +1,34 @@
 """Pairs a checkpoint's tensors with a blueprint. Each is used, dropped by a rule, or an error."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from shardprep.axes import shape_of
+from shardprep import limits
+from shardprep.axes import Even, shape_of
 from shardprep.cuts import Shape
-from shardprep.dtypes import FLOATS, as_bits
+from shardprep.dtypes import FLOATS, Array, as_bits
 from shardprep.errors import ShardprepError, some_of
 from shardprep.families.blueprint import Blueprint, Weight
 from shardprep.families.names import bare, is_stale_buffer
 from shardprep.tensor import Tensor
-from shardprep.views.rows import row_range
+from shardprep.views.cast import cast
+from shardprep.views.rows import Joined, row_range
+from shardprep.views.transposed import Transposed
+
+_EXPERT_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str = "") -> dict[str, Tensor]:
+class Described(Tensor):
+    """A tensor known from the config alone: one that is empty, or is only planned."""
+
+    def blocks(self, first: int = 0) -> Iterator[Array]:
+        if self.nbytes:
+            raise TypeError("only planned, never read")
+        return iter(())
+
+
+def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str, Tensor]:
     """Every weight by its usual name, in the blueprint's order. Absent tied ones are filled in."""
     spellings: dict[str, str] = {}
     for name in stored:
@@ -32,6 +46,15 @@ def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str = "") -> dic
         elif weight.stack and (key := bare(weight.stack.name)) in spellings:
             found[name] = _unstack(spellings[key], stored[spellings[key]], weight)
             unused.pop(key, None)
+        elif (keys := _one_by_one(bare(name), weight)) and all(key in unused for key in keys):
+            matrices = {unused[key]: stored[unused[key]] for key in keys}
+            found[name] = _stack(matrices, shape_of(weight.axes))
+            for key in keys:
+                del unused[key]
+        elif 0 in shape_of(weight.axes) and found:  # only transformers itself saves these
+            beside = next(reversed(found.values()))
+            nowhere = beside.extent and beside.extent._replace(stop=beside.extent.start)
+            found[name] = Described(beside.dtype, shape_of(weight.axes), nowhere)
     # Either of a tied pair may be the one that was saved.
     for name, source in model.tied.items():
         if name in found:
@@ -42,7 +65,8 @@ def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str = "") -> dic
 
     copies, strays = _sort_leftovers(model, {key: stored[name] for key, name in unused.items()})
     missing = [name for name in model.weights if name not in found and name not in model.tied]
-    if model.copied and not copies:
+    missing += [_usual(model, key) or key for key in model.copy_shapes if key not in unused]
+    if model.copied and not (copies or model.copy_shapes):
         missing.append(f"{next(iter(model.copied.values()))}*")
     problems = [f"lacks {some_of(missing)}"] if missing else []
     if strays:
@@ -50,13 +74,19 @@ def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str = "") -> dic
     if problems:
         raise ShardprepError(
             f"For the model that config.json describes, the checkpoint {' and '.join(problems)}. "
-            + (hint or "Check that the config and all the weight files come from the same save.")
+            + hint
         )
     return {name: found[name] for name in model.weights} | copies
 
 
 def check_fit(name: str, tensor: Tensor, expected: Shape) -> Tensor:
-    if tensor.shape != expected:
+    if not tensor.nbytes and 0 not in expected:
+        raise ShardprepError(
+            f"{name} is empty, as ZeRO-3 leaves a tensor that is saved without being gathered. "
+            "Save the model again with stage3_gather_16bit_weights_on_model_save, or run the "
+            "training checkpoint's zero_to_fp32.py."
+        )
+    if tensor.dtype in FLOATS and tensor.shape != expected:
         raise ShardprepError(
             f"{name} has shape {list(tensor.shape)}, but config.json implies {list(expected)}. "
             "Use the config that was saved with these weights (after adding tokens, its "
@@ -78,6 +108,34 @@ def _unstack(name: str, stacked: Tensor, weight: Weight) -> Tensor:
     return row_range(stacked, weight.stack.index_in_stack * rows, rows)
 
 
+def _one_by_one(key: str, weight: Weight) -> list[str]:
+    """The bare names of a stack's matrices, where each expert is stored as ordinary linears."""
+    module, _, stack = key.rpartition(".")
+    if not module.endswith(".experts") or stack not in _EXPERT_MATRICES:
+        return []
+    # gpt-oss weaves gate and up together, where Llama 4 puts one after the other.
+    if any(isinstance(axis, Even) and axis.width > 1 for axis in weight.axes):
+        return []
+    experts = range(min(shape_of(weight.axes)[0], limits.TENSORS))
+    return [f"{module}.{i}.{name}.weight" for i in experts for name in _EXPERT_MATRICES[stack]]
+
+
+def _stack(matrices: dict[str, Tensor], shape: Shape) -> Tensor:
+    """From `[outputs, inputs]` each, to `[experts, inputs, outputs]`."""
+    experts, inputs, outputs = shape
+    each = (outputs * experts // len(matrices), inputs)
+    parts = [check_fit(name, matrix, each) for name, matrix in matrices.items()]
+    if len({part.dtype for part in parts}) > 1:
+        parts = [cast(matrix, "F32", name) for name, matrix in matrices.items()]
+    return Transposed(Joined(parts, (experts, outputs, inputs)))
+
+
+def _usual(model: Blueprint, key: str) -> str | None:
+    """The usual name of a tensor that is only copied."""
+    prefix = next((prefix for prefix in model.copied if key.startswith(prefix)), None)
+    return prefix and model.copied[prefix] + key.removeprefix(prefix)
+
+
 def _sort_leftovers(
     model: Blueprint, leftovers: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], list[str]]:
@@ -85,12 +143,11 @@ def _sort_leftovers(
     for key in sorted(leftovers):
         if is_stale_buffer(key) or key.startswith(ignored):
             continue
-        prefix = next((prefix for prefix in model.copied if key.startswith(prefix)), None)
-        if prefix is None:
+        name, tensor = _usual(model, key), leftovers[key]
+        if name is None or (model.copy_shapes and key not in model.copy_shapes):
             strays.append(key)
         else:
-            tensor = check_fit(key, leftovers[key], leftovers[key].shape)
-            copies[model.copied[prefix] + key.removeprefix(prefix)] = tensor
+            copies[name] = check_fit(key, tensor, model.copy_shapes.get(key, tensor.shape))
     return copies, strays
 
 

@@ -2,29 +2,32 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from shardprep import families
+from shardprep import families, limits
 from shardprep.axes import shape_of
-from shardprep.dtypes import CODES, NAMES, WIDTH, Array
+from shardprep.dtypes import CODES, NAMES, WIDTH
 from shardprep.errors import ShardprepError, UsageError, some_of
 from shardprep.families.blueprint import Blueprint, Role
+from shardprep.families.generation import GENERATION_FILE, check_generation
 from shardprep.folder.manifest import MANIFEST, Manifest, read_manifest
+from shardprep.json_files import parse_object
 from shardprep.planner import Item
 from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
 from shardprep.prepare.adapter import Adapter
-from shardprep.prepare.dequantize import dequantize, quantization_of
-from shardprep.prepare.matching import match, same_values
+from shardprep.prepare.dequantize import check_method, dequantize, quantization_of
+from shardprep.prepare.matching import Described, match, same_values
+from shardprep.prepare.partial import advice_on_mismatch, config_of_stored
 from shardprep.sizes import format_size
 from shardprep.source.checkpoint import (
     ADAPTER_ADVICE,
     Checkpoint,
+    has_only_a_config,
     read_checkpoint,
     read_config,
-    weights_entry,
 )
 from shardprep.source.files import File
 from shardprep.source.repository import Repository, StrPath, open_repository
@@ -50,13 +53,6 @@ class Model:
     notes: list[str] = field(default_factory=list)
 
 
-class _Described(Tensor):
-    """A tensor known from the config alone."""
-
-    def blocks(self, first: int = 0) -> Iterator[Array]:
-        raise TypeError("only planned, never read")
-
-
 def open_model(location: StrPath, revision: str | None, download: bool = False) -> Repository:
     return open_repository(location, ("config.json",), revision, download=download)
 
@@ -80,25 +76,37 @@ def prepare(
     headers_only: bool = False,
 ) -> Model:
     """`headers_only` is for sizing: it reads next to no data, and can do with a config alone."""
-    config = read_config(repository)
+    config, notes = read_config(repository), list[str]()
     if adapter is None and repository.has(ADAPTER_CONFIG):
         raise ShardprepError(f"{repository.label} has an {ADAPTER_CONFIG}. {ADAPTER_ADVICE}")
-    blueprint, settings, notes = families.describe(config), quantization_of(config), []
+    blueprint, settings = families.describe(config), dict[str, Any]()
     if repository.has(MANIFEST):
         checkpoint = read_shard_folder(repository, read_manifest(repository))
-    elif headers_only and weights_entry(repository, config) is None:
+        if keep_int8:  # else they are being merged, which is always possible
+            blueprint = families.describe_loadable(config)
+    elif headers_only and has_only_a_config(repository, config):
+        check_method(quantization_of(repository, config))
+        _loadable(repository, config)
         checkpoint = _from_config(blueprint, config)
         notes.append("There are no weights here: sizes come from config.json, for the text model.")
     else:
         checkpoint = read_checkpoint(repository, config)
+        settings = quantization_of(repository, config)
+        if not checkpoint.unindexed:
+            config = config_of_stored(config, blueprint, checkpoint.tensors, notes)
+        blueprint = _loadable(repository, config)
 
     previous = checkpoint.manifest
     stored, packed_as = dequantize(checkpoint.tensors, settings)
+    if settings and not packed_as:
+        notes.append("The weights are not quantized, so the quantization_config is left out.")
+    if previous:  # what the shards tie stays tied, whatever their config now says
+        stored |= {name: stored[source] for name, source in previous.tied.items()}
     if previous and previous.quantize:
         stored = _with_int8_scales(blueprint, stored)
         quantize = previous.quantize if keep_int8 else None
     hint = checkpoint.unindexed and f"The index leaves out {some_of(checkpoint.unindexed)}; add it."
-    tensors = match(blueprint, stored, hint or "")
+    tensors = match(blueprint, stored, hint or advice_on_mismatch(config, blueprint, stored))
     if packed_as and dtype is None:
         size = format_size(2 * sum(prod(tensor.shape) for tensor in tensors.values()))
         wanted = f"This checkpoint is {packed_as}. Dequantized to 16 bits it takes about {size}"
@@ -108,18 +116,22 @@ def prepare(
         notes.append(f"{wanted}, which these figures assume. To split it, add --dtype bfloat16.")
 
     main_dtype = dtype or (previous.dtype if previous else _commonest_dtype(tensors))
-    files = checkpoint.files + ([adapter.file] if adapter else [])
+    files = checkpoint.files + (adapter.files if adapter else [])
     model = Model(config, blueprint, main_dtype, quantize, files, previous, notes=notes)
     adapted = adapter.apply(blueprint, tensors) if adapter else tensors
     for name, source in blueprint.tied.items():
         if same_values(adapted[name], adapted[source], thorough=not headers_only):
             model.tied[name] = source
-    never_rounded = blueprint.never_rounded.get(dtype or "")
     for name, tensor in adapted.items():
         if name not in model.tied:
             own = main_dtype if isinstance(tensors[name], int8.Dequantized) else tensors[name].dtype
-            kept = dtype is None or (never_rounded and re.search(never_rounded, name))
-            _add(model, name, tensor, own if kept else main_dtype)
+            weight = blueprint.weights.get(name)
+            item = Item(name, own, weight.axes if weight else tensor.shape)
+            model.items += (items := stored_as(blueprint, item, dtype, quantize))
+            if weight and weight.output_axis is not None and quantize:
+                model.tensors += int8.quantize(tensor, weight.output_axis, name)
+            else:
+                model.tensors.append(cast(tensor, items[0].dtype, name))
     if quantize and Role.EXPERTS in blueprint.roles.values():
         notes.append(
             f"int8 covers attention, dense MLPs and shared experts. The routed experts, most of "
@@ -128,16 +140,32 @@ def prepare(
     return model
 
 
-def _add(model: Model, name: str, tensor: Tensor, dtype: str) -> None:
-    weight = model.blueprint.weights.get(name)
-    axes = weight.axes if weight else tensor.shape
-    if model.quantize and weight and weight.output_axis is not None:
-        model.tensors += int8.quantize(tensor, weight.output_axis, name)
-        scales = Item(name + int8.SCALE_SUFFIX, "F32", (axes[weight.output_axis],))
-        model.items += [Item(name, "I8", axes), scales]
-    else:
-        model.tensors.append(cast(tensor, dtype, name))
-        model.items.append(Item(name, dtype, axes))
+def _loadable(repository: Repository, config: dict[str, Any]) -> Blueprint:
+    own = None
+    if repository.has(GENERATION_FILE):
+        data = repository.read(GENERATION_FILE, limits.CONFIG_BYTES)
+        with suppress(ShardprepError):  # transformers then goes by config.json
+            own = parse_object(data, GENERATION_FILE)
+    blueprint = families.describe_loadable(config)
+    if blueprint.task == "generation":
+        check_generation(config, own)
+    return blueprint
+
+
+def stored_as(
+    blueprint: Blueprint, item: Item, dtype: str | None, quantize: str | None
+) -> list[Item]:
+    """What is written for a tensor, given `--dtype` and `--quantize`."""
+    if item.dtype == "I8" or item.name.endswith(int8.SCALE_SUFFIX):
+        return [item]
+    weight = blueprint.weights.get(item.name)
+    if quantize and weight and weight.output_axis is not None:
+        scales = Item(item.name + int8.SCALE_SUFFIX, "F32", (item.axes[weight.output_axis],))
+        return [item._replace(dtype="I8"), scales]
+    never_rounded = blueprint.never_rounded.get(dtype or "")
+    if dtype is None or (never_rounded and re.search(never_rounded, item.name)):
+        return [item]
+    return [item._replace(dtype=dtype)]
 
 
 def _with_int8_scales(blueprint: Blueprint, stored: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -158,10 +186,15 @@ def _commonest_dtype(tensors: dict[str, Tensor]) -> str:
 
 
 def _from_config(blueprint: Blueprint, config: dict[str, Any]) -> Checkpoint:
-    dtype = CODES.get(str(config.get("dtype") or config.get("torch_dtype")), "F32")
+    named = (c.get(key) for c in families.configs_of(config) for key in ("dtype", "torch_dtype"))
+    dtype = next((CODES[str(name)] for name in named if str(name) in CODES), "F32")
     blueprint.copied.clear()
+    if blueprint.expects_own_head:
+        heads = (module for module, role in blueprint.roles.items() if role is Role.HEAD)
+        for module in heads:
+            blueprint.tied.pop(f"{module}.weight", None)
     tensors: dict[str, Tensor] = {
-        name: _Described(dtype, shape_of(weight.axes), None)
+        name: Described(dtype, shape_of(weight.axes), None)
         for name, weight in blueprint.weights.items()
         if name not in blueprint.tied
     }

@@ -1,5 +1,6 @@
 """The transformers model with no storage for its weights, and real rotary tables and masks."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,13 @@ import transformers
 from torch import nn
 
 from shardprep.errors import ShardprepError
+from shardprep.families import mended
 from shardprep.families.blueprint import Blueprint
+from shardprep.json_files import dump_object
+from shardprep.messages import say
 
-# Through these, a config could name a kernel on the Hub, which transformers would fetch and run.
-_IMPLEMENTATION_KEYS = ("attn_implementation", "experts_implementation")
+# Through these, a config could name code, a kernel on the Hub or another file for transformers.
+_OUTSIDE = ("auto_map", "configuration_files", "attn_implementation", "experts_implementation")
 
 
 def build_skeleton(
@@ -21,46 +25,61 @@ def build_skeleton(
     dtype: torch.dtype,
     options: dict[str, str],
 ) -> Any:
-    model_type = values["model_type"]
-    if model_type not in transformers.CONFIG_MAPPING:
+    """Built through the Auto classes, which read a config only from a file."""
+    if (model_type := values["model_type"]) not in transformers.CONFIG_MAPPING:
         raise ShardprepError(
             f"transformers {transformers.__version__} does not know {model_type}. Upgrade it."
         )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(_without_implementations(values))
-    config.name_or_path = str(folder)
-    with torch.device("meta"):
-        model = _model_class(config, blueprint)._from_config(config, dtype=dtype, **options)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_bytes(dump_object(_self_contained(mended(values))))
+        try:
+            config = transformers.AutoConfig.from_pretrained(
+                scratch, dtype=dtype, trust_remote_code=False
+            )
+            config.name_or_path = str(folder)
+            with torch.device("meta"):
+                model = getattr(transformers, blueprint.auto_class).from_config(
+                    config, dtype=dtype, trust_remote_code=False, **options
+                )
+        except Exception as error:  # its checks raise every kind
+            raise ShardprepError(
+                f"transformers {transformers.__version__} can't build this model "
+                f"({type(error).__name__}: {error!s:.400}). Correct that in {folder}/config.json, "
+                "or in the options of this call."
+            ) from error
+        if model.can_generate():
+            _read_generation_settings(model, folder, scratch)
     _compute_buffers(model)
-    if model.can_generate() and (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model.eval()
 
 
-def _without_implementations(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_implementations(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if not any(word in key for word in _IMPLEMENTATION_KEYS)
-    }
+def _self_contained(values: dict[str, Any]) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for key, value in values.items():
+        if key.endswith("attn_implementation") and _needs_eager(value, values):
+            kept[key] = "eager"
+        elif not any(word in key for word in _OUTSIDE):
+            kept[key] = _self_contained(value) if isinstance(value, dict) else value
+    return kept
 
 
-def _model_class(config: Any, blueprint: Blueprint) -> Any:
-    name = str((config.architectures or [""])[0])
-    named = getattr(transformers, name, None) if name.isidentifier() else None
-    if getattr(named, "config_class", None) is type(config):
-        return named
-    if blueprint.task == "bare":
-        return transformers.MODEL_MAPPING[type(config)]
-    if blueprint.task != "generation":
-        raise ShardprepError(
-            f"config.json names the class {name:.100}, which transformers does not have for "
-            f"{config.model_type}. Correct its architectures entry."
-        )
-    if config.is_encoder_decoder:
-        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
-    if hasattr(config, "vision_config"):
-        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+def _needs_eager(named: object, values: dict[str, Any]) -> bool:
+    """Of the implementations that fetch nothing, only eager applies Gemma 2's cap on scores."""
+    capped = values.get("attn_logit_softcapping", values.get("model_type") == "gemma2")
+    return named == "eager" or (bool(capped) and named not in (None, "sdpa"))
+
+
+def _read_generation_settings(model: Any, folder: Path, config_folder: str) -> None:
+    """As `from_pretrained` does: from generation_config.json, or failing that from config.json."""
+    read = transformers.GenerationConfig.from_pretrained
+    try:
+        try:
+            model.generation_config = read(folder)
+        except OSError:
+            model.generation_config = read(config_folder, "config.json", _from_model_config=True)
+    except (ValueError, TypeError, AttributeError) as error:
+        say(f"Warning: transformers rejects the generation settings in {folder}: {error!s:.400}")
+        say("They are ignored. Correct them there, or pass your own to generate.")
 
 
 def computed_buffers(model: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor]]:

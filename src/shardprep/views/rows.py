@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from shardprep.cuts import Shape
 from shardprep.dtypes import Array
 from shardprep.source.stored import Stored
 from shardprep.tensor import RowReader, Tensor
@@ -26,20 +27,28 @@ def row_range(source: Tensor, start: int, count: int) -> Tensor:
 
 
 class Joined(Tensor):
-    """Matrices of one width, or vectors, one after another."""
+    """Matrices of one width, or vectors, one after another. `shape` can make them a stack."""
 
-    def __init__(self, sources: Sequence[Tensor]) -> None:
-        shape = (sum(source.rows for source in sources), *sources[0].shape[1:])
+    def __init__(self, sources: Sequence[Tensor], shape: Shape | None = None) -> None:
+        shape = shape or (sum(source.rows for source in sources), *sources[0].shape[1:])
         super().__init__(sources[0].dtype, shape, sources[0].extent)
         self._sources = sources
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
-        readers, base = [], 0
-        for source in self._sources:
-            if (skipped := max(0, first * self.step - base)) < source.rows:
-                readers.append((base, base + source.rows, RowReader(source, skipped)))
-            base += source.rows
-        for row, block in self.buffers(first):
-            for start, stop, reader in readers:
-                reader.fill(block[max(0, start - row) : max(0, stop - row)])
+        readers, left = self._readers(first * self.step), 0
+        for _, block in self.buffers(first):
+            unfilled = block
+            while len(unfilled):
+                if not left:
+                    reader, left = next(readers)
+                count = min(left, len(unfilled))
+                reader.fill(unfilled[:count])
+                unfilled, left = unfilled[count:], left - count
             yield block
+
+    def _readers(self, skipped: int) -> Iterator[tuple[RowReader, int]]:
+        """Each with the rows it has left. One at a time, since each holds a block."""
+        for source in self._sources:
+            if skipped < source.rows:
+                yield RowReader(source, skipped), source.rows - skipped
+            skipped = max(0, skipped - source.rows)

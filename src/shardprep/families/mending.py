@@ -1,0 +1,22 @@
+"""Configs whose meaning is plain, but which transformers trips over. Loading mends them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardprep.families.config import Config
+from shardprep.families.rotary import is_scaled
+
+_NEED_A_HEAD_SIZE = ("glm", "ministral")
+
+
+def mended_text_config(config: Config) -> Mapping[str, Any]:
+    given = dict(config.given)
+    if config.get("head_dim") is None:
+        if not config.declares("head_dim"):
+            given.pop("head_dim", None)  # a null, as some tools save it
+        elif config.model_type in _NEED_A_HEAD_SIZE or is_scaled(config):
+            given["head_dim"] = config.size("hidden_size") // config.size("num_attention_heads")
+    if config.model_type == "ministral" and config.get("sliding_window") is None:
+        given["model_type"] = "mistral"  # the same model, for which no window is no fault
+        given.pop("layer_types", None)
+    return given

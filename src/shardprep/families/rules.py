@@ -1,0 +1,119 @@
+"""Values with which transformers can't build or run a model. They are refused before a split."""
+
+import re
+
+from shardprep.errors import ShardprepError
+from shardprep.families.attention import OLD_LAYER_KINDS
+from shardprep.families.blueprint import Blueprint
+from shardprep.families.config import RESTORE, Config
+from shardprep.families.schema import known
+
+_PROBABILITY = re.compile(r"(?:dropout(?:_rate)?|pdrop)$")
+# transformers lets these be null, and then computes with them.
+_NEVER_NULL = (
+    *("num_experts_per_tok", "n_group", "topk_group", "v_head_dim", "first_k_dense_replace"),
+    *("layer_norm_eps", "layer_norm_epsilon", "hidden_dropout", "mm_tokens_per_image"),
+    *("image_token_index", "image_token_id"),
+)
+# It divides by these, or builds tables of their size.
+_NEVER_ZERO = (
+    *("num_attention_heads", "max_seq_len", "n_positions", "no_rope_layer_interval"),
+    *("query_pre_attn_scalar", "mm_tokens_per_image", "attention_chunk_size", "head_dim"),
+)
+# For each kind of layer, the field by which a config shows that its model has them.
+_LAYER_KINDS = {
+    "full_attention": "layer_types",
+    "sliding_attention": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+    "linear_attention": "linear_num_key_heads",
+}
+
+
+def check_fields(config: Config) -> None:
+    """What holds for every config, a vision tower's included."""
+    for key, value in config.given.items():
+        if field := config.field(key):
+            if value is None and (key in _NEVER_NULL or not field.accepts(None)):
+                raise config.missing(key)
+            if not field.accepts(value):
+                raise config.wrong(key, field.expected)
+            if value is not None and _PROBABILITY.search(key) and not 0 <= value <= 1:
+                raise config.wrong(key, "from 0 to 1")
+    for key in filter(config.declares, _NEVER_ZERO):
+        config.size(key, otherwise=1)
+    if config.get("per_layer_config"):
+        raise config.wrong("per_layer_config", "left out: this model's layers are all alike")
+    if config.get("configuration_files"):
+        raise config.wrong("configuration_files", "left out, with the file meant as config.json")
+    _check_labels(config)
+
+
+def _check_labels(config: Config) -> None:
+    labels = config.get("id2label")
+    if labels is None and type(config.get("num_labels", 2)) is not int:
+        raise config.wrong("num_labels", "a whole number")
+    if labels is not None and not (
+        isinstance(labels, dict) and all(re.fullmatch(r"-?\d+", str(key)) for key in labels)
+    ):
+        raise config.wrong("id2label", "an object whose keys are numbers")
+    if config.get("problem_type") == "single_label_classification" and config.labels == 1:
+        raise config.wrong("problem_type", "regression, since there is one label")
+
+
+def check_model(model: Blueprint, config: Config, text: Config, returns_tuples: bool) -> None:
+    if strange := model.activations - set(known("activations")):
+        raise ShardprepError(
+            f"config.json names the activation {min(strange)!r:.60}, which transformers does not "
+            f"have. {RESTORE}"
+        )
+    has_encoder = "AutoModelForSeq2SeqLM" in config.schema.classes
+    if model.task == "generation" and bool(config.get("is_encoder_decoder")) != has_encoder:
+        raise config.wrong("is_encoder_decoder", str(has_encoder).lower())
+    for part in (config, text) if model.task != "bare" and not returns_tuples else ():
+        unset = part.get("return_dict") is None and config is not text
+        if unset or part.get("return_dict") is False:
+            raise part.wrong("return_dict", "true")
+    if text.get("add_cross_attention") and text.declares("add_cross_attention"):
+        raise text.wrong("add_cross_attention", "false: shardprep can't cut those layers")
+    _check_layers(text)
+    if text.declares("num_experts_per_tok"):
+        _check_routing(text)
+
+
+def _check_layers(config: Config) -> None:
+    kinds, depth = config.items("layer_types"), config.size("num_hidden_layers")
+    if kinds is not None and len(kinds) != depth:
+        raise config.wrong("layer_types", "a list with an entry for each layer")
+    if (rotated := config.items("no_rope_layers")) is not None and config.declares(
+        "no_rope_layers"
+    ):
+        derived = not rotated and config.declares("attention_chunk_size")  # as Llama 4 ships
+        if len(rotated) < depth and not derived:
+            raise config.wrong("no_rope_layers", "a list with an entry for each layer")
+    if config.declares("layer_types"):
+        allowed = [kind for kind, key in _LAYER_KINDS.items() if config.declares(key)]
+    else:
+        allowed = known("layer_types")
+    kinds = kinds and [OLD_LAYER_KINDS.get(str(kind), kind) for kind in kinds]
+    if not all(kind in allowed for kind in kinds or ()):
+        raise config.wrong("layer_types", f"a list of {' or '.join(allowed)}")
+    if not config.declares("layer_types"):
+        return
+    if kinds is None and "sliding_attention" in allowed:  # then some slide, unless it has a switch
+        kinds = [] if config.declares("use_sliding_window") else ["sliding_attention"]
+    for kind in ("sliding_attention", "chunked_attention"):
+        if kind in (kinds or ()) and config.get(_LAYER_KINDS[kind]) is None:
+            raise config.missing(_LAYER_KINDS[kind])
+
+
+def _check_routing(config: Config) -> None:
+    spellings = filter(config.declares, ("n_routed_experts", "num_experts", "num_local_experts"))
+    experts = config.size(*spellings, least=0)
+    if experts and config.size("num_experts_per_tok", least=0) > experts:
+        raise config.wrong("num_experts_per_tok", f"at most the {experts} experts")
+    if config.declares("n_group"):
+        groups = config.size("n_group")
+        if experts % groups or experts < 2 * groups:
+            raise config.wrong("n_group", f"a divisor of the {experts} experts, at most half")
+        if config.size("topk_group", least=0) > groups:
+            raise config.wrong("topk_group", f"at most n_group, {groups}")

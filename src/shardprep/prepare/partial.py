@@ -1,0 +1,81 @@
+"""Checkpoints that hold only part of what their config describes: no vision tower, or no head."""
+
+from collections.abc import Collection
+from typing import Any
+
+from shardprep import families
+from shardprep.families.blueprint import Blueprint, Role
+from shardprep.families.config import model_type_of
+from shardprep.families.names import bare
+from shardprep.families.schema import known
+from shardprep.families.table import MULTIMODAL
+from shardprep.families.tasks import CLASSIFIER_HEADS, architecture_of, unknown_class
+
+SAME_SAVE = "Check that the config and all the weight files come from the same save."
+
+# A text model's own head applies these, and a multimodal model's head does not.
+_NEUTRAL_HEAD = {"final_logit_softcapping": None, "logit_scale": 1.0, "logits_scaling": 1.0}
+
+
+def config_of_stored(
+    values: dict[str, Any], model: Blueprint, names: Collection[str], notes: list[str]
+) -> dict[str, Any]:
+    """The config of the model that `names` make up: `values` itself if nothing is left out."""
+    if wrapper := MULTIMODAL.get(values["model_type"]):
+        has_tower = any(bare(name).startswith(tuple(wrapper.vision)) for name in names)
+        if not has_tower and (text := _text_alone(values, model)):
+            values, model = text, families.describe(text)
+            notes.append(f"No vision tower is stored, so this is split as {text['model_type']}.")
+    # A base model saves its names with no prefix. With one, the head may have been lost instead.
+    unprefixed = bare(model.embedding_weight) in names
+    if unprefixed and _lacks_head(model, names) and (base := _base_class(values)):
+        notes.append(f"No output head is stored, so this loads as {base}, which can't generate.")
+        values = values | {"architectures": [base]}
+    return values
+
+
+def advice_on_mismatch(values: dict[str, Any], model: Blueprint, names: Collection[str]) -> str:
+    config, _ = families.configs_of(values)
+    name, classes = architecture_of(config), config.schema.classes.values()
+    if name and name not in classes and ("auto_map" in values or model.task == "bare"):
+        return unknown_class(config)
+    if _lacks_head(model, names) and (base := _base_class(values)):
+        tied = ", or if its head is tied, set tie_word_embeddings" * (model.task == "generation")
+        return f'{SAME_SAVE} If it has no head, set architectures there to ["{base}"]{tied}.'
+    return SAME_SAVE
+
+
+def _lacks_head(model: Blueprint, names: Collection[str]) -> bool:
+    if model.task == "classification":
+        heads = list(CLASSIFIER_HEADS)
+    elif model.task == "generation" and not model.tie_head:
+        heads = [bare(f"{module}.") for module, role in model.roles.items() if role is Role.HEAD]
+    else:
+        return False
+    return not any(bare(name).startswith(tuple(heads)) for name in names)
+
+
+def _base_class(values: dict[str, Any]) -> str | None:
+    name = families.configs_of(values)[0].schema.classes["AutoModel"]
+    return name if name.endswith("Model") else None
+
+
+def _text_alone(values: dict[str, Any], model: Blueprint) -> dict[str, Any] | None:
+    """The config of a text model that computes what the whole model does when given only text."""
+    _, text = families.configs_of(values)
+    auto_class = "AutoModelForCausalLM" if model.task == "generation" else model.auto_class
+    if auto_class not in text.schema.classes:
+        return None
+    outer = {*known("generation_settings"), "id2label", "label2id", "num_labels"}
+    outer |= {"dtype", "torch_dtype", "transformers_version"}
+    alone = {
+        **text.given,
+        **{key: value for key, value in values.items() if key in outer and value is not None},
+        **{key: value for key, value in _NEUTRAL_HEAD.items() if text.declares(key)},
+        "model_type": text.model_type,
+        "architectures": [text.schema.classes[auto_class]],
+        "tie_word_embeddings": model.tie_head or text.flag("tie_word_embeddings"),
+    }
+    if model_type_of(alone) != text.model_type:
+        del alone["layer_types"]  # which changes the type only at the top level
+    return alone
