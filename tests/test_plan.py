@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 
 import pytest
 import torch
 import transformers
 
 import shardprep
-from support.models import plain_model, read_tensors
+from support.models import plain_model, read_tensors, write_checkpoint
 from support.processes import cli
 
 LLAMA_3_70B = transformers.LlamaConfig(
@@ -100,9 +101,56 @@ def test_table_json_and_local_gpus(config_only, tmp_path):
     table = cli("plan", "--model", model, env=env).stdout
     assert "On 2 x 85.5 GB, keeping 5.3 GB" in table and "use --tp 2" in table
     small = ["plan", "--model", model, "--gpus", 2, "--gpu-memory", "24GB"]
-    assert "does not fit. Try 8 such GPUs or --quantize int8" in cli(*small).stdout
+    assert "does not fit. Try 8 such GPUs." in cli(*small).stdout
     assert json.loads(cli(*small, "--json").stdout) == shardprep.plan(
         model, gpus=2, gpu_memory="24GB"
     )
     cuts = " ".join(cli("plan", "--model", model, "--tp", 8).stdout.split())
     assert "model.layers.*.self_attn.o_proj.weight 80 F16 [8192, 8192] axis 1: 1024 each" in cuts
+
+
+def followed(cure):
+    """The arguments of `plan` that a cure changes."""
+    flags = {key: int(v) if key == "tp" else v for key, v in re.findall(r"--(\w+) (\w+)", cure)}
+    if hardware := re.match(r"(\d+) (?:such GPUs|x (\d+ GB))", cure):
+        flags["gpus"] = int(hardware[1])
+        flags |= {"gpu_memory": hardware[2]} if hardware[2] else {}
+    return flags
+
+
+@pytest.mark.parametrize(
+    ("config", "asked", "cures"),
+    [
+        (transformers.MixtralConfig(), (None, 1, "80GB", None), ["2 such GPUs"]),
+        (LLAMA_3_70B, (None, 1, "80GB", None), ["2 such GPUs", "--quantize int8"]),
+        (LLAMA_3_70B, (1, 2, "90GB", None), ["--tp 2", "--quantize int8"]),
+        (LLAMA_3_70B, (8, 1, "40GB", None), ["4 such GPUs with --tp 4"]),
+        (
+            OPT_13B,
+            (None, 1, "32GB", "float32"),
+            ["2 such GPUs", "--dtype bfloat16", "--quantize int8"],
+        ),
+        (
+            OPT_13B,
+            (None, 1, "15.3GB", "float32"),
+            ["4 such GPUs", "--dtype bfloat16 --quantize int8"],
+        ),
+        (OPT_13B, (None, 2, "1GB", None), ["2 x 17 GB"]),
+    ],
+)
+def test_every_cure_makes_it_fit(config, asked, cures, config_only):
+    model, options = (
+        config_only(config),
+        dict(zip(("tp", "gpus", "gpu_memory", "dtype"), asked, strict=True)),
+    )
+    assert shardprep.plan(model, **options)["cures"] == cures
+    for cure in cures:
+        assert shardprep.plan(model, **options | followed(cure))["recommended_tp"]
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_a_dtype_given_only_for_the_text_model(key, tiny, tmp_path):
+    text = json.loads((tiny("qwen3_5") / "config.json").read_text())["text_config"]
+    text |= {"dtype": None, key: "bfloat16"}
+    write_checkpoint(tmp_path, tiny("qwen3_5"), None, dtype=None, text_config=text)
+    assert shardprep.plan(tmp_path)["dtype"] == "bfloat16"

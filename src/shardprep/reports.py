@@ -72,12 +72,7 @@ def _verdict(report: Report) -> str:
     )
     if report["recommended_tp"]:
         return f"{hardware}: use --tp {report['recommended_tp']}."
-    usable = report["gpu_bytes"] - report["headroom_bytes"]
-    enough = next((o["tp"] for o in report["options"] if o["rank_bytes"] < usable), None)
-    cures = [f"{enough} such GPUs"] if enough else ["more or larger GPUs"]
-    cures += ["--dtype bfloat16"] if report["dtype"] == "float32" else []
-    cures += [] if report["quantize"] else ["--quantize int8"]
-    return f"{hardware}: it does not fit. Try {' or '.join(cures)}."
+    return f"{hardware}: it does not fit. Try {' or '.join(report['cures'])}."
 
 
 def _tensor_row(kind: TensorKind) -> list[str]:

@@ -2,20 +2,23 @@
 
 import re
 from collections import Counter
-from typing import TypedDict
+from math import ceil
+from typing import NamedTuple, TypedDict
 
 from shardprep.axes import Axes, cut_of
 from shardprep.cuts import pieces_of
 from shardprep.dtypes import NAMES, WIDTH, parse_dtype
 from shardprep.errors import explaining_os_errors
+from shardprep.families.blueprint import Blueprint
 from shardprep.gpus import hardware
 from shardprep.planner import Item, check_tp, rank_bytes
-from shardprep.prepare.model import Model, check_quantize, open_model, prepare
+from shardprep.prepare.model import Model, check_quantize, open_model, prepare, stored_as
 from shardprep.source.repository import StrPath
 
 CONTEXT_BYTES = 10**9  # the CUDA context and NCCL's buffers
 ACTIVATION_SHARE = 0.05
 COMFORTABLE_TOKENS = 4096
+LARGEST_LISTED = 256  # tp
 
 
 class Option(TypedDict):
@@ -50,6 +53,7 @@ class Report(TypedDict):
     gpu_bytes: int | None
     headroom_bytes: int | None
     recommended_tp: int | None
+    cures: list[str]  # if it does not fit: changes, each of which would make it
     options: list[Option]
     tensors: list[TensorKind]  # only with a tp
     notes: list[str]
@@ -75,52 +79,102 @@ def plan(
     largest = prepared.blueprint.largest_tp
     if tp is not None:
         check_tp(tp, prepared.blueprint)
-    headroom = CONTEXT_BYTES + int(ACTIVATION_SHARE * gpu_bytes) if gpu_bytes else None
-    usable = gpu_bytes - headroom if gpu_bytes and headroom else 0
-    kinds = Counter((item.dtype, item.axes) for item in prepared.items)
-    sizes = [tp] if tp else range(1, min(largest, 256) + 1)
-    options = [_option(prepared, kinds, size, gpus, usable) for size in sizes]
+    sizing = _Sizing.of(prepared)
+    options = sizing.options(tp, gpus, gpu_bytes)
+    best = _recommend(options)
     return Report(
         model=source.label,
         model_type=prepared.config["model_type"],
         dtype=NAMES[prepared.dtype],
         quantize=prepared.quantize,
-        weight_bytes=rank_bytes(kinds, 1)[0],
+        weight_bytes=rank_bytes(sizing.kinds, 1)[0],
         largest_tp=largest,
         gpus=gpus,
         gpu_bytes=gpu_bytes,
-        headroom_bytes=headroom,
-        recommended_tp=_recommend(options),
+        headroom_bytes=_headroom(gpu_bytes) if gpu_bytes else None,
+        recommended_tp=best,
+        cures=_cures(prepared, tp, gpus, gpu_bytes) if gpus and gpu_bytes and not best else [],
         options=options,
         tensors=_tensor_kinds(prepared.items, tp) if tp else [],
         notes=prepared.notes,
     )
 
 
-def _option(
-    model: Model, kinds: Counter[tuple[str, Axes]], tp: int, gpus: int | None, usable: int
-) -> Option:
-    weights, cache = rank_bytes(kinds, tp), [0] * tp
-    for attention, layers in Counter(model.blueprint.attentions.values()).items():
-        for rank in range(tp):
-            heads = len(attention.heads.of_rank(rank, tp)[1])
-            values = heads * attention.cached_per_head + attention.cached_on_every_rank
-            cache[rank] += layers * values * WIDTH[model.dtype]
-    option = Option(
-        tp=tp,
-        rank_bytes=max(weights),
-        kv_bytes_per_token=max(cache),
-        disk_bytes=sum(weights),
-        fits=None,
-        replicas=None,
-        context_tokens=None,
-    )
-    if gpus:
-        room = min((usable - w) // max(1, c) for w, c in zip(weights, cache, strict=True))
-        option["fits"] = fits = tp <= gpus and room > 0
-        option["replicas"] = gpus // tp if fits else 0
-        option["context_tokens"] = room if fits else 0
-    return option
+def _headroom(gpu_bytes: int) -> int:
+    return CONTEXT_BYTES + int(ACTIVATION_SHARE * gpu_bytes)
+
+
+class _Sizing(NamedTuple):
+    """A model in one precision."""
+
+    blueprint: Blueprint
+    kinds: Counter[tuple[str, Axes]]
+    dtype: str
+
+    @classmethod
+    def of(cls, model: Model, dtype: str | None = None, quantize: str | None = None) -> "_Sizing":
+        items = model.items
+        if dtype or quantize:
+            items = [
+                new for old in items for new in stored_as(model.blueprint, old, dtype, quantize)
+            ]
+        kinds = Counter((item.dtype, item.axes) for item in items)
+        return cls(model.blueprint, kinds, dtype or model.dtype)
+
+    def options(self, tp: int | None, gpus: int | None, gpu_bytes: int | None) -> list[Option]:
+        usable = gpu_bytes - _headroom(gpu_bytes) if gpu_bytes else 0
+        sizes = [tp] if tp else range(1, min(self.blueprint.largest_tp, LARGEST_LISTED) + 1)
+        return [self._option(size, gpus, usable) for size in sizes]
+
+    def _option(self, tp: int, gpus: int | None, usable: int) -> Option:
+        weights, cache = rank_bytes(self.kinds, tp), [0] * tp
+        for attention, layers in Counter(self.blueprint.attentions.values()).items():
+            for rank in range(tp):
+                heads = len(attention.heads.of_rank(rank, tp)[1])
+                values = heads * attention.cached_per_head + attention.cached_on_every_rank
+                cache[rank] += layers * values * WIDTH[self.dtype]
+        option = Option(
+            tp=tp,
+            rank_bytes=max(weights),
+            kv_bytes_per_token=max(cache),
+            disk_bytes=sum(weights),
+            fits=None,
+            replicas=None,
+            context_tokens=None,
+        )
+        if gpus:
+            room = min((usable - w) // max(1, c) for w, c in zip(weights, cache, strict=True))
+            option["fits"] = fits = tp <= gpus and room > 0
+            option["replicas"] = gpus // tp if fits else 0
+            option["context_tokens"] = room if fits else 0
+        return option
+
+
+def _cures(model: Model, tp: int | None, gpus: int, gpu_bytes: int) -> list[str]:
+    """Each one is sized before it is offered."""
+    sizing, cures = _Sizing.of(model), []
+    fitting = [o["tp"] for o in sizing.options(None, LARGEST_LISTED, gpu_bytes) if o["fits"]]
+    if fitting and fitting[0] <= gpus:
+        cures.append(f"--tp {_recommend(sizing.options(None, gpus, gpu_bytes))}")
+    elif fitting:
+        cures.append(f"{fitting[0]} such GPUs" + (f" with --tp {fitting[0]}" if tp else ""))
+
+    def fits(dtype: str | None, quantize: str | None) -> bool:
+        options = _Sizing.of(model, dtype, quantize).options(tp, gpus, gpu_bytes)
+        return any(option["fits"] for option in options)
+
+    can_halve, can_quantize = model.dtype == "F32", not model.quantize
+    smaller = ["--dtype bfloat16"] if can_halve and fits("BF16", None) else []
+    smaller += ["--quantize int8"] if can_quantize and fits(None, "int8") else []
+    if not smaller and can_halve and can_quantize and fits("BF16", "int8"):
+        smaller = ["--dtype bfloat16 --quantize int8"]
+    if cures or smaller:
+        return cures + smaller
+    count = tp or min(gpus, model.blueprint.largest_tp, LARGEST_LISTED)
+    (option,) = sizing.options(count, None, None)
+    needed = option["rank_bytes"] + COMFORTABLE_TOKENS * option["kv_bytes_per_token"]
+    gigabytes = ceil((needed + CONTEXT_BYTES) / (1 - ACTIVATION_SHARE) / 10**9)
+    return [f"{count} x {gigabytes} GB"]
 
 
 def _recommend(options: list[Option]) -> int | None:
