@@ -1,0 +1,106 @@
+"""Flip one config field: `plan` refuses it, or real ranks give transformers' logits and tokens.
+
+The suite takes a seeded sample. With SHARDPREP_TEST_ALL=1 every flip is tried.
+"""
+
+import re
+
+import pytest
+
+from support.flip_judge import judge
+from support.flips import ABSENT, Flip, flips_of, sample
+from support.tiny_configs import TINY_CONFIGS
+
+pytestmark = pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+
+# transformers runs these, and `plan` may refuse them all the same.
+MAY_BE_REFUSED = (
+    r"=(0|-1)$",  # no layers, no channels
+    r"head_dim=1$",
+    r"(dropout|pdrop|dropout_rate)=2",
+    r"is_encoder_decoder=",  # its forward runs, and its generate does not
+    r"token_id=None",
+    r"rope_(parameters|scaling)=.*('unheard of'|'linear'\})",  # where no layer reads them
+    r"per_layer_config=",
+    r"add_cross_attention=True",
+)
+
+
+def is_fault(flip, verdict):
+    if verdict == "needlessly refused":
+        return not any(re.search(pattern, str(flip)) for pattern in MAY_BE_REFUSED)
+    return verdict not in ("right", "same", "refused")
+
+
+@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 15))
+def test_flips(name, tiny, ranks, tmp_path):
+    flips = sample(flips_of(name), 16, seed=name)
+    verdicts = [(flip, judge(flip, tiny(name), tmp_path, ranks(2))) for flip in flips]
+    assert [f"{flip}: {verdict}" for flip, verdict in verdicts if is_fault(flip, verdict)] == []
+    assert any(verdict == "right" for _, verdict in verdicts)
+
+
+def test_fields_are_found_wherever_transformers_reads_them():
+    paths = {flip.path for flip in flips_of("mistral")}
+    assert {"sliding_window", "layer_types", "rope_scaling", "is_causal"} <= paths
+    paths = {flip.path for flip in flips_of("gemma3")}
+    assert {"text_config.sliding_window_pattern", "vision_config.vision_use_head"} <= paths
+
+
+LONG = {"rope_type": "longrope", "short_factor": [1.5] * 3, "long_factor": [2.0] * 3}
+WORK = [
+    ("mistral", "layer_types", None),
+    ("ministral", "head_dim", ABSENT),
+    ("ministral", "sliding_window", None),
+    ("qwen2", "head_dim", None),
+    ("mixtral", "rope_scaling", {"rope_type": "dynamic", "factor": 2.0}),
+    ("llama", "hidden_act", "xielu"),
+    ("opt", "activation_function", "prelu"),
+    ("t5", "is_gated_act", True),
+    ("qwen2_moe", "shared_expert_intermediate_size", 0),
+    ("gptj", "n_positions", ABSENT),
+    ("gemma3", "text_config.model_type", "llama"),
+]
+REFUSED = [
+    ("llama", "rms_norm_eps", 1),
+    ("llama", "use_cache", None),
+    ("llama", "hidden_act", "novel"),
+    ("llama", "pad_token_id", 509),
+    ("llama", "return_dict", False),
+    ("llama", "initializer_range", 2.5),
+    ("llama", "rope_scaling", {"type": "linear"}),
+    ("llama", "rope_parameters", LONG),
+    ("llama", "per_layer_config", {"1": {"intermediate_size": 64}}),
+    ("llama", "configuration_files", ["config.4.0.0.json"]),
+    ("llama", "id2label", {"yes": "no"}),
+    ("gpt2", "resid_pdrop", 2),
+    ("gpt_bigcode", "add_cross_attention", True),
+    ("gpt_neo", "attention_layers", ["global"]),
+    ("gptj", "rotary_dim", ABSENT),
+    ("qwen2", "layer_types", ["full_attention"]),
+    ("qwen2", "layer_types", ["full_attention", "sliding_attention"]),
+    ("gemma2", "sliding_window", None),
+    ("gemma3_text", "use_bidirectional_attention", None),
+    ("gpt_oss", "partial_rotary_factor", 0.5),
+    ("smollm3", "no_rope_layers", [0]),
+    ("cohere", "logit_scale", None),
+    ("phi3", "rope_scaling", {"rope_type": "linear", "factor": 2.0}),
+    ("ministral3", "rope_parameters", {"rope_type": "default"}),
+    ("mixtral", "num_experts_per_tok", 5),
+    ("deepseek_v3", "n_group", ABSENT),
+    ("deepseek_v3", "num_key_value_heads", 1),
+    ("falcon40", "parallel_attn", False),
+    ("falcon7", "head_dim", 16),
+    ("mpt", "attn_config.attn_pdrop", 0.1),
+    ("t5", "feed_forward_proj", "gelu-relu"),
+    ("gemma3", "vision_config.num_attention_heads", 3),
+]
+
+
+@pytest.mark.parametrize(
+    ("flip", "verdict"),
+    [(Flip(*flip), "right") for flip in WORK] + [(Flip(*flip), "refused") for flip in REFUSED],
+    ids=str,
+)
+def test_flips_that_once_failed(flip, verdict, tiny, ranks, tmp_path):
+    assert judge(flip, tiny(flip.name), tmp_path, ranks(2)) == verdict
