@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -30,6 +31,10 @@ def generate(
     """
     if max_new_tokens < 1:
         raise UsageError("--max-new-tokens must be at least 1.")
+    if re.search("[\ud800-\udfff]", prompt):  # how Python keeps bytes that it could not decode
+        raise UsageError(
+            "The prompt is not UTF-8 text. Convert it, as with `iconv -f latin1 -t utf-8`."
+        )
     for module in ("torch", "transformers", "deepspeed"):
         if find_spec(module) is None:
             raise missing_extra(module)
@@ -81,7 +86,7 @@ def _run_ranks(tp: int, folder: Path) -> int:
                 subprocess.Popen(
                     command,
                     env=environment | {"RANK": rank, "LOCAL_RANK": rank},
-                    stdin=subprocess.DEVNULL,
+                    stdin=subprocess.PIPE,  # closes when this process ends, however it ends
                     stdout=subprocess.DEVNULL,  # DeepSpeed's log
                     process_group=0,  # Ctrl-C is for this process, which then ends them quietly
                 )
@@ -94,4 +99,4 @@ def _run_ranks(tp: int, folder: Path) -> int:
     finally:
         for process in ranks:
             process.kill()
-            process.wait()
+            process.communicate()

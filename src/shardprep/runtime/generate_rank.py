@@ -2,12 +2,20 @@
 
 import json
 import os
+import shutil
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from shardprep.errors import ShardprepError
 from shardprep.messages import say
+
+# Most families give the first, or map their own name to it. BLOOM and T5 have no limit.
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")
+_OTHER_TOKENIZER = "Split again with --tokenizer MODEL --force, naming the model's own."
 
 
 def _choose_device() -> None:
@@ -21,42 +29,89 @@ def _choose_device() -> None:
             say(f"These shards need {tp} GPU(s) and {gpus} are usable, so this runs on the CPU.")
 
 
+def _end_with_the_command(folder: Path) -> None:
+    """Even `kill -9` closes its end of the pipe."""
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+@contextmanager
+def _explained(what: str, cure: str) -> Iterator[None]:
+    """For steps that the shard folder's own files steer, and which may raise anything."""
+    try:
+        yield
+    except ShardprepError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:500].rstrip(".") or type(error).__name__
+        raise ShardprepError(f"{what}: {reason}. {cure}") from error
+
+
+def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
+    if raw or not tokenizer.chat_template:
+        return tokenizer(prompt, return_tensors="pt")["input_ids"]
+    with _explained("The tokenizer's chat template failed", "Add --raw to skip it."):
+        chat = [{"role": "user", "content": prompt}]
+        options = {"add_generation_prompt": True, "return_tensors": "pt"}
+        return tokenizer.apply_chat_template(chat, **options)["input_ids"]
+
+
+def _room_for_answer(ids: Any, config: Any) -> int:
+    """In tokens. A multimodal model keeps its limits in its text config."""
+    text, length = config.get_text_config(), ids.shape[1]
+    if not length:
+        raise ShardprepError("The prompt has no tokens. Give --prompt some text.")
+    if ids.max() >= text.vocab_size:
+        raise ShardprepError(
+            f"The tokenizer gave token {ids.max()}, and the model has only {text.vocab_size}. "
+            f"{_OTHER_TOKENIZER}"
+        )
+    context = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), sys.maxsize)
+    if length >= context:
+        raise ShardprepError(
+            f"The prompt's {length} tokens fill the model's context of {context}. Shorten it."
+        )
+    return int(context - length)
+
+
 def _answer(request: dict[str, Any]) -> str:
-    _choose_device()
     import torch
+    import transformers
 
     from shardprep.runtime.shards import Shards, engine_of
 
     shards = Shards(request["shards"], revision=request["revision"])
-    tokenizer, prompt = shards.tokenizer(), request["prompt"]
-    if tokenizer.chat_template and not request["raw"]:
-        chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    length = inputs["input_ids"].shape[1]
-    if not length:
-        raise ShardprepError("The prompt has no tokens. Give --prompt some text.")
+    with _explained("The stored tokenizer does not load", _OTHER_TOKENIZER):
+        tokenizer = shards.tokenizer()
+    ids = _encode(tokenizer, request["prompt"], request["raw"]).to(shards.device)
+    with _explained("transformers refuses config.json", "Restore it from the original model."):
+        folder = Path(shards.checkpoint).parent
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    room = _room_for_answer(ids, config)
     model = engine_of(shards).module
     if not model.can_generate():
         raise ShardprepError(f"{type(model).__name__} does not generate text. Use shardprep.load.")
-    room = getattr(model.config, "max_position_embeddings", sys.maxsize) - length
-    if room <= 0:
-        raise ShardprepError(f"The prompt's {length} tokens fill the model's context. Shorten it.")
-    tokens = model.generate(
-        **{key: inputs[key].to(shards.device) for key in ("input_ids", "attention_mask")},
-        max_new_tokens=min(room, request["max_new_tokens"]),
-    )
-    torch.distributed.destroy_process_group()  # or NCCL warns at exit
-    new = tokens[0] if model.config.is_encoder_decoder else tokens[0, length:]
+    with _explained("Generating failed", "Check generation_config.json, and the prompt's length."):
+        tokens = model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(room, request["max_new_tokens"]),
+            tokenizer=tokenizer,  # for stop strings
+            return_dict_in_generate=False,
+        )
+    new = tokens[0] if config.is_encoder_decoder else tokens[0, ids.shape[1] :]
     return str(tokenizer.decode(new, skip_special_tokens=True))
 
 
 def main(folder: Path) -> int:
+    threading.Thread(target=_end_with_the_command, args=(folder,), daemon=True).start()
+    _choose_device()
+    import torch
+
     try:
         result = {"text": _answer(json.loads((folder / "request.json").read_bytes()))}
+        torch.distributed.destroy_process_group()  # or NCCL warns at exit
     except ShardprepError as error:
         result = {"error": str(error)}
     partial = folder / f"partial-{os.environ['RANK']}"
