@@ -3,6 +3,7 @@
 torchrun --nproc-per-node 4 serve_requests.py opt-13b-tp4 < prompts.txt
 """
 
+import argparse
 import sys
 from datetime import timedelta
 
@@ -10,9 +11,14 @@ import torch.distributed as dist
 
 import shardprep
 
-shards = shardprep.Shards(sys.argv[1])
+parser = argparse.ArgumentParser()
+parser.add_argument("shards", help="a shard folder or Hub id")
+parser.add_argument("--local_rank", help="set by the deepspeed launcher")
+args = parser.parse_args()
+
+shards = shardprep.Shards(args.shards)
 tokenizer = shards.tokenizer()
-model = shardprep.load(sys.argv[1]).module
+model = shardprep.load(args.shards).module
 
 # Idle ranks wait on the CPU, where no GPU spins and no NCCL time-out fires.
 requests = dist.new_group(backend="gloo", timeout=timedelta(days=365))
