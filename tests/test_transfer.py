@@ -80,6 +80,24 @@ def test_neighbours_share_reads_that_fill_the_buffer():
     assert sorted(source.reads) == [3500 - 3 * BATCH, BATCH, BATCH, BATCH]
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICE.type == "cpu", reason="on the CPU a fill is over when it returns")
+def test_copies_wait_for_the_fill_that_deterministic_algorithms_queue():
+    source = Source()
+    source.append(torch.ones(4 * BATCH))
+    torch.use_deterministic_algorithms(True)
+    try:
+        for _ in range(3):  # at first, allocating waits for the GPU and would hide the race
+            transfer = Transfer(DEVICE)
+            torch.cuda._sleep(10**9)
+            target = torch.empty(4 * BATCH, device=DEVICE)
+            transfer.submit("weight", torch.float32, target, source)
+            transfer.finish()
+            assert target.eq(1).all()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_more_failed_reads_than_buffers_end_with_the_error():
     def fail(buffer, offset):
         raise ShardprepError("The part is truncated.")

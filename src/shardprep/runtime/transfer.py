@@ -1,7 +1,7 @@
 """Moves bytes into a rank's tensors on several threads."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
 from contextlib import suppress
 
 import torch
@@ -17,18 +17,20 @@ from shardprep.write.workers import thread_count
 
 
 class Transfer:
+    """Its threads end whenever nothing is queued, so one that is abandoned leaves none behind."""
+
     def __init__(self, device: torch.device) -> None:
         self._device, self._staging = device, Staging(device, thread_count())
-        self._pool = ThreadPoolExecutor(thread_count(), initializer=_own_stream, initargs=(device,))
         self._packer = Packer()
-        self._pending: list[Future[None]] = []
-        self._caller_is_idle = threading.Event()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # memory that we are handed may still have work queued
+        self._queue: deque[tuple[list[Run], torch.cuda.Event | None]] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._most_threads = thread_count()
+        self._lock = threading.Lock()  # for the queue and the threads
+        self._failures: list[BaseException] = []
 
     def leave_a_core(self) -> None:
-        """Rest one thread until `finish`, for a caller that has work of its own meanwhile."""
-        self._pool.submit(self._caller_is_idle.wait)
+        """Use one thread fewer until `finish`, for a caller that has work of its own meanwhile."""
+        self._most_threads = thread_count() - 1
 
     def reserve(self, size: int) -> None:
         """torch carves the weights out of this freed block, and saves a cudaMalloc for each."""
@@ -50,24 +52,58 @@ class Transfer:
         self._send(self._packer.take_full())
 
     def finish(self) -> None:
-        self._caller_is_idle.set()
+        self._most_threads = thread_count()
         try:
             self._send(self._packer.take_all())
-            for future in self._pending:
-                future.result()
+            self._join()
+            if self._failures:
+                raise self._failures[0]
         finally:
             self.close()
 
     def close(self) -> None:
         """Abandon whatever has not been copied yet."""
-        self._caller_is_idle.set()
-        self._pool.shutdown(cancel_futures=True)
-        self._packer, self._pending = Packer(), []
+        with self._lock:
+            self._queue.clear()
+        self._join()
+        self._packer = Packer()
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
+    def _join(self) -> None:
+        with self._lock:
+            threads = list(self._threads)
+        for thread in threads:
+            thread.join()
+
     def _send(self, ready: list[list[Run]]) -> None:
-        self._pending += [self._pool.submit(self._copy, batch) for batch in ready]
+        # The caller's stream may still have work on the targets: their last use, or the NaNs
+        # with which `torch.empty` fills them under deterministic algorithms.
+        on_gpu = ready and self._device.type == "cuda"
+        allocated = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
+        with self._lock:
+            self._queue += [(batch, allocated) for batch in ready]
+            for _ in range(min(len(self._queue), self._most_threads - len(self._threads))):
+                thread = threading.Thread(target=self._work)
+                thread.start()
+                self._threads.add(thread)
+
+    def _work(self) -> None:
+        while job := self._next_job():
+            batch, allocated = job
+            try:
+                if allocated:
+                    _own_stream(self._device).wait_event(allocated)
+                self._copy(batch)
+            except BaseException as error:
+                self._failures.append(error)
+
+    def _next_job(self) -> tuple[list[Run], torch.cuda.Event | None] | None:
+        with self._lock:
+            if self._queue and not self._failures:
+                return self._queue.popleft()
+            self._threads.remove(threading.current_thread())
+            return None
 
     @torch.inference_mode()
     def _copy(self, batch: list[Run]) -> None:
@@ -79,10 +115,12 @@ class Transfer:
                     _read_through(buffer[run.at : run.end], run)
 
 
-def _own_stream(device: torch.device) -> None:
-    if device.type == "cuda":
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """A new thread starts on the default stream."""
+    if torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream())
+    return torch.cuda.current_stream(device)
 
 
 def _read_in_place(run: Run) -> None:
