@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from pathlib import Path
 
 import psutil
 import torch
@@ -12,31 +11,35 @@ from shardprep.errors import ShardprepError
 from shardprep.families.blueprint import Blueprint
 from shardprep.folder.manifest import Manifest
 from shardprep.planner import rank_bytes
+from shardprep.runtime.cgroups import cgroup_room
+from shardprep.runtime.launch import local_size
 from shardprep.runtime.slots import TORCH_TYPES, Slot, share_bytes
-from shardprep.sizes import format_size
+from shardprep.sizes import format_size, parse_size
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OVERRIDE = "SHARDPREP_FREE_MEMORY"
+_IF_WRONG = f"If more than that is free, say how much, as in {_OVERRIDE}=80GB."
 
 
 def free_memory(device: torch.device) -> int | None:
+    if given := os.environ.get(_OVERRIDE):
+        return parse_size(given, _OVERRIDE)
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if device.type != "cpu":
-        return None
-    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
-    return min([int(psutil.virtual_memory().available), *map(int, filter(str.isdecimal, limits))])
+        # A GPU that shares the host's memory counts the page cache as used.
+        unified = torch.cuda.get_device_properties(device).is_integrated
+        return cached + (_free_on_host() if unified else torch.cuda.mem_get_info(device)[0])
+    return _free_on_host() if device.type == "cpu" else None
+
+
+def _free_on_host() -> int:
+    return min([int(psutil.virtual_memory().available), *cgroup_room()])
 
 
 def spare_bytes(share: int, free: int | None, device: torch.device) -> int:
     """What this rank could use beyond its share. Negative if the share does not fit."""
     if free is None:
         return 0
-    return free // (_local_ranks() if device.type == "cpu" else 1) - share
-
-
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    return free // (local_size() if device.type == "cpu" else 1) - share
 
 
 def check_room(
@@ -50,15 +53,15 @@ def check_room(
     if free is None or spare_bytes(share, free, device) >= 0:
         return
     if device.type == "cpu":
-        ranks = _local_ranks()
+        ranks = local_size()
         raise ShardprepError(
             f"On the CPU this machine's {ranks} ranks need {format_size(share * ranks)}, and "
             f"{format_size(free)} of memory is free. Use GPUs, a machine with more memory, "
-            "or smaller shards (--dtype bfloat16, --quantize int8)."
+            f"or smaller shards (--dtype bfloat16, --quantize int8). {_IF_WRONG}"
         )
     raise ShardprepError(
         f"This rank's weights take {format_size(share)}, and {device} has "
-        f"{format_size(free)} free. {_larger_tp(slots, blueprint, manifest, free)}"
+        f"{format_size(free)} free. {_larger_tp(slots, blueprint, manifest, free)} {_IF_WRONG}"
     )
 
 

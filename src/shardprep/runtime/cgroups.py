@@ -1,0 +1,37 @@
+"""The memory limits that a container, Slurm or systemd has put on this process."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+# By file system: the file with the limit, and the line of memory.stat that can't be reclaimed.
+_NAMES = {"cgroup2": ("memory.max", "anon"), "cgroup": ("memory.limit_in_bytes", "total_rss")}
+
+
+def cgroup_room(process: Path = Path("/proc/self")) -> Iterator[int]:
+    """The bytes left under each limit, from the process's own cgroup up to the root."""
+    for kind, folder in _cgroups(process):
+        limit_file, used_line = _NAMES[kind]
+        with suppress(OSError, ValueError):  # no file, or "max"
+            limit = int((folder / limit_file).read_text())
+            usage = dict(line.split() for line in _lines(folder / "memory.stat"))
+            yield max(0, limit - int(usage.get(used_line, 0)))
+
+
+def _cgroups(process: Path) -> Iterator[tuple[str, Path]]:
+    places = {}
+    for line in _lines(process / "cgroup"):
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            places["cgroup" if controllers else "cgroup2"] = Path(path)
+    for line in _lines(process / "mountinfo"):
+        mount, _, source = line.partition(" - ")
+        root, folder = mount.split()[3:5]
+        if place := places.get(kind := source.split()[0]):
+            # A container may be shown only its own part of the tree.
+            below = place.relative_to(root) if place.is_relative_to(root) else Path()
+            yield from ((kind, folder / level) for level in (below, *below.parents))
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(errors="surrogateescape").splitlines() if path.exists() else []
