@@ -19,8 +19,9 @@ from support.models import (
     save_tokenizer,
     tokens_of,
 )
-from support.ranks import ROUTES, load_engine
+from support.ranks import ROUTES, load_engine, rank
 
+pytestmark = pytest.mark.gpu
 both_routes = pytest.mark.parametrize("route", ROUTES)
 
 
@@ -36,10 +37,6 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shards(source, tmp_path_factory):
     return shardprep.split(source, 2, tmp_path_factory.mktemp("shards"), max_part_size="300kB")
-
-
-def rank():
-    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
 
 def use_shards(use, route, folder):
@@ -103,6 +100,11 @@ def static_cache(model, folder):
     return tokens_of(model, cache_implementation="static", disable_compile=True)
 
 
+def chunked_prefill(model, folder):
+    options = {"cache_implementation": "static", "prefill_chunk_size": 7, "disable_compile": True}
+    return tokens_of(model, **options)
+
+
 def from_embeddings(model, folder):
     vectors = model.get_input_embeddings()(torch.tensor([[5, 300, 508]], device=model.device))
     return model.generate(inputs_embeds=vectors).tolist()
@@ -114,6 +116,7 @@ def from_embeddings(model, folder):
     [
         *(stored_settings, given_settings, long_prompt, beams, streamed, piped, sampled),
         *(static_cache, from_embeddings),
+        pytest.param(chunked_prefill, marks=pytest.mark.oldest),
     ],
 )
 def test_same_result_as_transformers(use, route, ranks, source, shards):

@@ -165,7 +165,7 @@ def test_load_can_verify_as_it_reads(ranks, shards):
 
 
 def test_a_newer_format_asks_for_an_upgrade(ranks, shards):
-    edit_json(shards / "shardprep.json", format=2)
+    edit_json(shards / "shardprep.json", format=99)
     assert "Upgrade shardprep" in ranks(2).refusal(outputs_of, "load", shards)
 
 

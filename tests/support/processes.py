@@ -41,6 +41,10 @@ def deepspeed_launcher(ranks):
     return [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus", ranks, *address]
 
 
+# Tests may run as root, and start more ranks than there are cores.
+MPIRUN_OPTIONS = ["--oversubscribe", *["--allow-run-as-root"] * (os.geteuid() == 0)]
+
+
 def start(command, env=None, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
     return subprocess.Popen(list(map(str, command)), env=environment(**env or {}), **options)

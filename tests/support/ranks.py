@@ -98,6 +98,12 @@ def outputs_of(route, shards, generate=True, **options):
     return logits_of(model), tokens_of(model) if generate else None
 
 
+def rank():
+    import torch.distributed as dist
+
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def float16_allowed():
     """For loading only: DeepSpeed refuses float16 on a CPU that can't compute in it."""
     import deepspeed
@@ -107,16 +113,13 @@ def float16_allowed():
 
 
 def share_the_gpu():
-    """NCCL refuses several ranks on one GPU, and DeepSpeed's peer-to-peer path stalls there."""
+    """NCCL refuses several ranks on one card, unless it takes them for separate hosts."""
     import torch
 
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False  # as exact as the CPU, which gives the expected values
     if 0 < torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
-        os.environ["LOCAL_RANK"] = "0"
-        torch.distributed.init_process_group("gloo")
-        from deepspeed.comm import custom_collective
-
-        custom_collective._state["failed"] = True
+        host = f"host-of-{os.getpid()}"
+        os.environ.update(NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 def _serve(address):

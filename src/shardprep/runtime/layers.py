@@ -1,22 +1,45 @@
 """Thin layers that hold one rank's share. DeepSpeed's own change between its releases."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-import deepspeed.comm
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardprep.errors import ShardprepError
 from shardprep.runtime.int8 import int8_linear
+from shardprep.runtime.lockstep import wrap_method
 from shardprep.runtime.world import Group
 
 
+class _NoBackward(torch.autograd.Function):
+    """Autograd knows nothing of the other ranks, and would give this one's part of a gradient."""
+
+    @staticmethod
+    def forward(context: Any, result: Tensor, share: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise ShardprepError(
+            "Shards for several ranks are for inference, and can't run a backward pass. For "
+            "gradients, load the result of `shardprep merge SHARDS --output DIR`."
+        )
+
+
+def _from_all_ranks(result: Tensor, share: Tensor) -> Tensor:
+    if share.requires_grad:
+        result = _NoBackward.apply(result, share)  # type: ignore[no-untyped-call]
+    return result
+
+
 def summed(partial: Tensor, group: Group) -> Tensor:
-    if group.size > 1:
-        partial = partial.contiguous()
-        deepspeed.comm.inference_all_reduce(partial, group=group.compute)
-    return partial
+    if group.size == 1:
+        return partial
+    total = partial.detach().contiguous()
+    group.collectives.sum_in_place(total)
+    return _from_all_ranks(total, partial)
 
 
 class ShardLinear(nn.Module):
@@ -61,13 +84,13 @@ class VocabularyHead(ShardLinear):
             return logits
         if short := max(self._counts) - logits.shape[-1]:
             logits = functional.pad(logits, (0, short))
-        shares = logits.new_empty((self._group.size, *logits.shape)).unbind()
-        dist.all_gather(list(shares), logits.contiguous(), group=self._group.compute)
-        return torch.cat([s[..., :n] for s, n in zip(shares, self._counts, strict=True)], dim=-1)
+        shares = self._group.collectives.gather(logits.detach().contiguous())
+        whole = torch.cat([s[..., :n] for s, n in zip(shares, self._counts, strict=True)], dim=-1)
+        return _from_all_ranks(whole, logits)
 
 
 class VocabularyLookup:
-    """Hooks around any embedding class: each token's row comes from the rank that has it."""
+    """Wraps any embedding class: each token's row comes from the rank that has it."""
 
     def __init__(self, embedding: nn.Embedding, mine: range, group: Group, device: Any) -> None:
         # A table, not arithmetic, so that an id past the vocabulary still raises on every rank.
@@ -75,16 +98,12 @@ class VocabularyLookup:
         rows[mine.start : mine.stop, 0] = torch.arange(len(mine))
         self._rows, self._group = rows.to(device), group
         embedding.padding_idx = None  # it matters to gradients only
-        embedding.register_forward_pre_hook(self._to_local_rows)
-        embedding.register_forward_hook(self._sum)
+        wrap_method(embedding, "forward", self._look_up)
 
-    def _to_local_rows(self, module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
-        rows = functional.embedding(args[0], self._rows)
-        self._elsewhere = rows < 0
-        return (rows.squeeze(-1).clamp(min=0),)
-
-    def _sum(self, module: nn.Module, args: object, vectors: Tensor) -> Tensor:
-        return summed(vectors.masked_fill_(self._elsewhere, 0), self._group)
+    def _look_up(self, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+        rows = functional.embedding(ids, self._rows)
+        vectors = forward(rows.squeeze(-1).clamp(min=0))
+        return summed(vectors.masked_fill_(rows < 0, 0), self._group)
 
 
 class NormAcrossHeads(nn.Module):

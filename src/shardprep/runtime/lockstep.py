@@ -1,118 +1,126 @@
-"""Keeps a replica's ranks on the same inputs and the same random draws."""
+"""Lets a replica's ranks into a forward pass only together, and only on the same inputs."""
 
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformers
-import xxhash
+from torch import nn
 
 from shardprep.errors import ShardprepError
+from shardprep.families.blueprint import Blueprint, Role
+from shardprep.families.names import bare
+from shardprep.runtime.fingerprint import fingerprint, mark_caches
 from shardprep.runtime.world import Group
+
+DIFFERENT_INPUTS = (
+    "was given different inputs or options from rank 0 of its replica. A replica's ranks compute "
+    "one result together: make the same calls on all of them, in the same order and with the same "
+    "prompts, for instance by broadcasting from rank 0."
+)
+_UNFINISHED = 0  # the history of a cache whose forward pass raised
+
+
+def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """On this instance only. `wrapper` gets the method, and then its arguments."""
+    method = getattr(owner, name)
+    setattr(owner, name, update_wrapper(partial(wrapper, method), method))
+
+
+class _Thread(threading.local):
+    in_pass = False
 
 
 class Lockstep:
     def __init__(
-        self, model: Any, group: Group, device: torch.device, require_loaded: Callable[[], None]
+        self, model: Any, blueprint: Blueprint, group: Group, require_loaded: Callable[[], None]
     ) -> None:
-        self._group, self._gpus = group, [device] if device.type == "cuda" else []
-        self._generating = False
-        model.register_forward_pre_hook(self._before_forward, with_kwargs=True)
-        if not model.can_generate():
-            return
-        generate = model.generate
+        self.agreement, self._require_loaded = group.agreement, require_loaded
+        self.next_pass_is_agreed = False  # set by a decoding step that has just compared its tokens
+        self._model, self._group, self._thread = model, group, _Thread()
+        self._serial = next(group.serials)  # two models may share a group
+        for path, module in _modules_that_communicate(model, blueprint).items():
+            wrap_method(module, "forward", partial(self._forward, path, module))
 
-        @wraps(generate)
-        def generate_in_step(*args: Any, **kwargs: Any) -> Any:
-            require_loaded()
-            self._require_same(args, kwargs, model.generation_config)
-            self._stop_together(kwargs, kwargs.get("generation_config") or model.generation_config)
-            self._generating = True  # every later input follows from these, so none is compared
-            try:
-                with self._shared_random_state():
-                    return generate(*args, **kwargs)
-            finally:
-                self._generating = False
+    def call(
+        self, body: Callable[[], Any], outcome: Callable[[Any], object] = lambda _: None
+    ) -> Any:
+        self._require_loaded()
+        with self.agreement.turn:
+            if any(manager.is_running() for manager in self._group.batch_managers):
+                raise ShardprepError(
+                    "A continuous batching manager is running on these ranks. Add the request to "
+                    "it, or stop it first."
+                )
+            return self.agreement.call(body, outcome)
 
-        model.generate = generate_in_step
-
-    def _before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
-        if not self._generating:
-            self._require_same(args, kwargs)
-
-    def _require_same(self, *arguments: Any) -> None:
-        if self._group.size == 1:
-            return
-        fingerprint = xxhash.xxh3_64()
-        for data in _contents(arguments):
-            fingerprint.update(data)
-        mine = torch.tensor([fingerprint.intdigest() >> 1], device="cpu")
-        everyone = [torch.empty_like(mine) for _ in range(self._group.size)]
-        dist.all_gather(everyone, mine, group=self._group.control)
-        if others := [rank for rank, theirs in enumerate(everyone) if theirs != everyone[0]]:
-            raise ShardprepError(
-                f"Rank {others[0]} was given different inputs or options from rank 0 of its "
-                "replica. A replica's ranks compute one result together: pass all of them the "
-                "same prompts, for instance by broadcasting from rank 0."
-            )
-
-    def _stop_together(self, kwargs: dict[str, Any], config: Any) -> None:
-        """A clock or a user's criterion may stop one rank a step before the others."""
-        criteria = transformers.StoppingCriteriaList(kwargs.get("stopping_criteria") or [])
-        if seconds := kwargs.get("max_time", config.max_time):
-            criteria.append(transformers.MaxTimeCriteria(seconds))
-        if not criteria or self._group.size == 1:
-            return
-
-        def on_any_rank(input_ids: torch.Tensor, scores: Any, **extra: Any) -> torch.Tensor:
-            stop = criteria(input_ids, scores, **extra).to("cpu", torch.uint8)
-            dist.all_reduce(stop, dist.ReduceOp.MAX, group=self._group.control)
-            return stop.to(input_ids.device, torch.bool)  # type: ignore[no-any-return]
-
-        # transformers pads finished rows only if some criterion has an eos_token_id.
-        ends = [criterion for criterion in criteria if hasattr(criterion, "eos_token_id")]
-        kwargs["stopping_criteria"] = transformers.StoppingCriteriaList([on_any_rank, *ends])
-        if seconds:
-            kwargs["max_time"] = float("inf")
+    def require_same_inputs(self, entry: str, inputs: object) -> int:
+        """Returns their fingerprint."""
+        device = self._model.device.type
+        autocast = torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device))
+        digest = fingerprint([self._serial, entry, self._model.training, autocast, inputs])
+        self.agreement.require_same(digest, DIFFERENT_INPUTS)
+        return digest
 
     @contextmanager
-    def _shared_random_state(self) -> Iterator[None]:
-        """All draw from rank 0's stream, so replica 0 samples just as plain transformers does."""
-        group, states = self._group, []
-        leads, own_stream = group.rank == 0, group.rank == group.replica == 0
-        # DeepSpeed gives every replica one random state, so the others derive their own from it.
-        seed = int(torch.randint(2**62, (), device="cpu")) + group.replica if group.replica else 0
-        with torch.random.fork_rng(self._gpus, enabled=not own_stream):
-            generators = [torch.default_generator]
-            generators += [torch.cuda.default_generators[gpu.index] for gpu in self._gpus]
-            for generator in generators:
-                if leads and group.replica:
-                    generator.manual_seed(seed)
-                states.append(generator.get_state())
-            if group.size > 1:
-                for generator, state in zip(generators, states, strict=True):
-                    dist.broadcast(state, group.replica * group.size, group=group.control)
-                    generator.set_state(state)
+    def agreed_pass(self) -> Iterator[None]:
+        """Within it, this thread's modules run unchecked."""
+        self._thread.in_pass = True
+        try:
             yield
+        finally:
+            self._thread.in_pass = False
+
+    def checked(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """For a compiled form of the whole model, so that the check stays outside its graph."""
+        return partial(self._forward, "", self._model, forward)
+
+    def _forward(
+        self, path: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            if not path and not self.agreement.in_call:
+                self._check_outside_the_graph([args, kwargs])
+            return forward(*args, **kwargs)
+        if self._thread.in_pass:
+            return forward(*args, **kwargs)
+        # Beyond its hidden states, an inner layer may take what differs by head, such as biases.
+        whole = isinstance(module, transformers.PreTrainedModel)
+        inputs = [args, kwargs] if whole else args[:1] or kwargs.get("hidden_states", kwargs)
+        return self._pass(path, inputs, partial(forward, *args, **kwargs))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _check_outside_the_graph(self, inputs: object) -> None:
+        """For a model that the script has compiled."""
+        self._pass("", inputs, lambda: None)
+
+    def _pass(self, path: str, inputs: object, forward: Callable[[], Any]) -> Any:
+        def run() -> Any:
+            agreed, self.next_pass_is_agreed = self.next_pass_is_agreed, False
+            history = _UNFINISHED if agreed else self.require_same_inputs(path, inputs)
+            mark_caches(inputs, _UNFINISHED)
+            with self.agreed_pass():
+                outputs = forward()
+            mark_caches([inputs, outputs], history)
+            self.agreement.signals.release()
+            return outputs
+
+        return self.call(run)
 
 
-def _contents(value: Any) -> Iterator[bytes]:
-    """Streamers, caches and other objects are left out: ranks may rightly differ in those."""
-    if isinstance(value, torch.Tensor):
-        yield f"{value.dtype}{value.shape}".encode()
-        yield value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, transformers.GenerationConfig):
-        yield from _contents({k: v for k, v in vars(value).items() if not k.startswith("_")})
-    elif isinstance(value, Mapping):
-        for key in sorted(value, key=str):
-            for data in _contents(value[key]):
-                yield str(key).encode() + data
-    elif isinstance(value, list | tuple):
-        yield b"[%d]" % len(value)
-        for item in value:
-            yield from _contents(item)
-    elif isinstance(value, str | int | float):
-        yield ascii(value).encode()
+def _modules_that_communicate(model: nn.Module, blueprint: Blueprint) -> dict[str, nn.Module]:
+    """Those that hold a sum or a gather, and whose input is the same on every rank."""
+    roles = {bare(f"{name}."): role for name, role in blueprint.roles.items()}
+    paths: dict[nn.Module, str] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        if role := roles.get(bare(f"{path}.")):
+            names = path.split(".")
+            for depth in range(len(names)):
+                parent = ".".join(names[:depth])
+                paths.setdefault(model.get_submodule(parent), parent)
+            if role in (Role.EMBEDDING, Role.HEAD):
+                paths.setdefault(module, path)
+    return {path: module for module, path in paths.items()}

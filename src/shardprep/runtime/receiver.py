@@ -6,7 +6,6 @@ module whose "buffers" take those calls. `init_inference` casts the model before
 moves it to the device afterwards; both reach `_apply`, and the move installs the weights.
 """
 
-import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,6 +17,7 @@ from shardprep.dtypes import Array
 from shardprep.errors import ShardprepError, some_of
 from shardprep.folder.checks import foreign_part
 from shardprep.folder.layout import RECEIVER, digest_name
+from shardprep.runtime.collector import skip_deepspeeds_collections
 from shardprep.runtime.copying import copy_bytes
 from shardprep.runtime.rank_files import RankFiles
 from shardprep.runtime.skeleton import computed_buffers
@@ -77,8 +77,8 @@ class Receiver(nn.Module):
         self._transfer: Transfer | None = None
         self._finish: Callable[[], None] | None = None
         self._problem: ShardprepError | None = None
-        self._may_freeze = gc.get_freeze_count() < 10_000  # else the script has frozen its own
-        self._cast_seen = self._froze_objects = self.loaded = False
+        self._restore_collector: Callable[[], object] = lambda: None
+        self._cast_seen = self._met_the_others = self.loaded = False
 
         inlets = {slot.name: partial(self._receive, slot) for slot in slots}
         for index, (part, file) in enumerate(files.parts):
@@ -102,12 +102,13 @@ class Receiver(nn.Module):
         self._finish = finish
         self._awaited.clear()
 
+    def abandon(self, error: Exception) -> None:
+        """DeepSpeed raised on this rank. The others may be waiting to install."""
+        if not self._met_the_others:
+            with self._world.together():
+                raise error
+
     def _receive(self, slot: Slot, tensor: Tensor) -> None:
-        # DeepSpeed collects garbage after each file, which stalls the copying threads for a third
-        # of a second unless the collector skips what exists already.
-        if self._may_freeze and not self._froze_objects:
-            gc.freeze()
-            self._froze_objects = True
         # Problems wait for `_install`, where all ranks can stop together.
         if (tensor.dtype, tensor.shape) != (slot.dtype, slot.shape):
             self._problem = ShardprepError(
@@ -121,6 +122,7 @@ class Receiver(nn.Module):
             copy_bytes(buffer, mapped[offset : offset + len(buffer)])
 
         if self._transfer is None:
+            self._restore_collector = skip_deepspeeds_collections(self)
             self._transfer = Transfer(self._device)
             self._transfer.reserve(share_bytes(self.slots))
             self._finish = self._transfer.finish
@@ -152,8 +154,8 @@ class Receiver(nn.Module):
         return self
 
     def _install(self) -> None:
-        if self._froze_objects:
-            gc.unfreeze()
+        self._restore_collector()
+        self._met_the_others = True
         with self._world.together():
             finish, self._finish, self._transfer = self._finish, None, None
             if finish:

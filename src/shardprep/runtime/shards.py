@@ -13,11 +13,11 @@ from shardprep.dtypes import NAMES, parse_dtype
 from shardprep.errors import ShardprepError
 from shardprep.folder.layout import DEEPSPEED_JSON, RECEIVER
 from shardprep.messages import say
-from shardprep.runtime.lockstep import Lockstep
 from shardprep.runtime.memory import check_room, free_memory
 from shardprep.runtime.rank_files import find_rank_files
 from shardprep.runtime.reader import Reader
 from shardprep.runtime.receiver import INJECTION_POLICY, Receiver
+from shardprep.runtime.replica import keep_in_step
 from shardprep.runtime.skeleton import build_skeleton
 from shardprep.runtime.slots import TORCH_TYPES, make_slots
 from shardprep.runtime.surgery import cut_model, model_options
@@ -55,7 +55,7 @@ class Shards:
         self._files = find_rank_files(self._world, path, revision, token, cache_dir)
         self._attn_implementation = attn_implementation
         tp = self._files.manifest.plan.tp
-        self._group = self._world.group(tp)
+        self._group = self._world.group(tp, device)
         self._dtype = self._agree_on_dtype(wanted)
 
         self.device: torch.device = device
@@ -108,7 +108,7 @@ class Shards:
             slots = make_slots(model, blueprint, manifest, self.rank, self.device)
             check_room(slots, blueprint, manifest, free, self.device)
         receiver = Receiver(model, slots, files, self._world, self.device)
-        Lockstep(model, self._group, self.device, receiver.require_loaded)
+        keep_in_step(model, blueprint, self._group, self.device, receiver.require_loaded)
         model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
         return model
 
@@ -161,7 +161,11 @@ def engine_of(shards: Shards, verify: bool = False) -> Any:
             if verify:
                 shards._files.check_small_files()
             reader.fill(getattr(model, RECEIVER))
-        return deepspeed.init_inference(model, **shards.options)
+        try:
+            return deepspeed.init_inference(model, **shards.options)
+        except Exception as error:
+            getattr(model, RECEIVER).abandon(error)
+            raise
 
 
 def _whole_only(*args: Any, **kwargs: Any) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The processes of a launch: their device, their groups, and failing together."""
+"""The processes of a launch: their groups, and failing together."""
 
 import atexit
 import os
@@ -6,10 +6,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from itertools import count
 from typing import Any, TypeVar, cast
+from weakref import WeakSet
 
 import deepspeed
 import torch
@@ -17,21 +18,34 @@ import torch.distributed as dist
 
 from shardprep.errors import ShardprepError, explaining_os_errors
 from shardprep.messages import say
+from shardprep.runtime.agreement import Agreement
+from shardprep.runtime.collectives import Collectives
+from shardprep.runtime.devices import choose_gpus, seat_of
+from shardprep.runtime.launch import find_launch, local_rank
 
 T = TypeVar("T")
 
 _PATIENCE = timedelta(days=1)  # for a rank that is downloading; a dead one is noticed at once
 
 
-@dataclass(frozen=True)
 class Group:
     """The ranks that serve one replica. Also the `mpu` object that DeepSpeed asks for."""
 
-    rank: int
-    size: int
-    replica: int
-    compute: dist.ProcessGroup
-    control: dist.ProcessGroup  # on the CPU, for small agreements
+    def __init__(
+        self,
+        replica: int,
+        compute: dist.ProcessGroup,
+        control: dist.ProcessGroup,  # on the CPU, for small agreements
+        device: torch.device,
+    ) -> None:
+        self.rank, self.size, self.replica = control.rank(), control.size(), replica
+        self.compute, self.control = compute, control
+        # A connection of its own, since NCCL can block the shared one while it starts.
+        store = control.get_group_store().clone()  # type: ignore[attr-defined]
+        self.collectives = Collectives(compute, store, device)
+        self.agreement = Agreement(control, self.collectives)
+        self.serials = count()  # of the models that have been loaded on these ranks
+        self.batch_managers: WeakSet[Any] = WeakSet()
 
     def get_model_parallel_group(self) -> dist.ProcessGroup:
         return self.compute
@@ -49,7 +63,8 @@ class Group:
 class World:
     def __init__(self, default_group: dist.ProcessGroup) -> None:
         self.rank, self.size = default_group.rank(), default_group.size()
-        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        patience = max(_PATIENCE, _timeout_of(default_group))
+        self._control = dist.new_group(backend="gloo", timeout=patience)
         self._groups: dict[int, Group] = {}
 
     def gather(self, value: T) -> list[T]:
@@ -82,51 +97,69 @@ class World:
             if text:
                 raise ShardprepError(f"Rank {rank}: {text}") from failure
 
-    def group(self, tp: int) -> Group:
+    def group(self, tp: int, device: torch.device) -> Group:
         if tp not in self._groups:
+            whole = cast(dist.ProcessGroup, dist.group.WORLD)
+            timeout = _timeout_of(whole)
+            # If the script chose none, gloo keeps its own default, which is longer than NCCL's.
+            on_gloo = None if timeout == dist.constants.default_pg_nccl_timeout else timeout
             # Every process must take part in making every group.
             for replica in range(self.size // tp):
                 ranks = list(range(replica * tp, (replica + 1) * tp))
-                compute = dist.group.WORLD if tp == self.size else dist.new_group(ranks)
-                control = dist.new_group(ranks, backend="gloo")
+                compute = whole if tp == self.size else dist.new_group(ranks, timeout)
+                control = dist.new_group(ranks, on_gloo, backend="gloo")
                 if self.rank in ranks:
-                    compute = cast(dist.ProcessGroup, compute)
-                    self._groups[tp] = Group(self.rank % tp, tp, replica, compute, control)
+                    self._groups[tp] = Group(replica, compute, control, device)
         return self._groups[tp]
 
 
 _world_of = cache(World)
 
 
+def _timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """torch has no public way to read it."""
+    timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+    return timeout
+
+
 def join() -> tuple[World, torch.device]:
     """Reuse the script's process group, or make one."""
+    _show_errors_without_traceback()
     accelerator, ours = deepspeed.get_accelerator(), not dist.is_initialized()
-    local_rank, on_cpu = int(os.environ.get("LOCAL_RANK", -1)), accelerator.device_name() == "cpu"
+    on_cpu = accelerator.device_name() == "cpu"
     if on_cpu:
         # DeepSpeed's shared-memory all-reduce needs a compiler, and crashes on some CPUs.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    elif 0 <= local_rank < accelerator.device_count():
-        accelerator.set_device(local_rank)
     if ours:
-        backend = "gloo" if on_cpu else accelerator.communication_backend_name()
-        if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        _make_group("gloo" if on_cpu else accelerator.communication_backend_name())
+    world = _world_of(dist.group.WORLD)
+    if not on_cpu:
+        seats = world.gather(seat_of(accelerator, local_rank()))
+        accelerator.set_device(choose_gpus(seats, exclusive=ours)[world.rank])
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    return world, torch.device(accelerator.current_device_name())
+
+
+def _make_group(backend: str) -> None:
+    placed = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+    launch = None if placed else find_launch()
+    if launch:
+        os.environ.update(launch.variables())
+    try:
+        if placed or launch:
             dist.init_process_group(backend)
         else:
             store = dist.HashStore()  # type: ignore[attr-defined]
             dist.init_process_group(backend, store=store, rank=0, world_size=1)
-        if on_cpu:  # gloo's threads can abort a process that exits without this
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-    _show_errors_without_traceback()
-    world = _world_of(dist.group.WORLD)
-    with world.together():
-        if ours and not on_cpu and local_rank >= accelerator.device_count():
-            raise ShardprepError(
-                f"This is local rank {local_rank}, but the machine has "
-                f"{accelerator.device_count()} GPUs and each rank needs its own. "
-                "Start fewer ranks, on shards with a smaller tp."
-            )
-    return world, torch.device(accelerator.current_device_name())
+    except dist.DistError as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise ShardprepError(
+            f"The ranks could not meet at {os.getenv('MASTER_ADDR')}, port "
+            f"{os.getenv('MASTER_PORT')}: {reason}. For every rank, set MASTER_ADDR to rank 0's "
+            "host and MASTER_PORT to a free port."
+        ) from error
+    if backend == "gloo":  # whose threads can abort a process that exits without this
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 @cache
