@@ -24,13 +24,11 @@ def in_ranks(count, function, *args):
 
 
 def _rank(rank, count, port, function, args):
-    gpus = torch.cuda.device_count()
-    own_gpu = gpus >= count
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(count),
         LOCAL_WORLD_SIZE=str(count),
-        LOCAL_RANK=str(rank if own_gpu or not gpus else 0),
+        LOCAL_RANK=str(rank),
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
         GLOO_SOCKET_IFNAME="lo",
@@ -38,19 +36,12 @@ def _rank(rank, count, port, function, args):
     for descriptor in (1, 2):  # DeepSpeed's logs and progress bars
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
     torch.set_num_threads(max(1, os.cpu_count() // count))
-    import deepspeed
+    if 0 < torch.cuda.device_count() < count:  # NCCL must take them for separate hosts
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    from shardprep.runtime import shards
 
-    import shardprep.runtime.shards  # noqa: F401
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if gpus:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        torch.zeros(1, device="cuda")
-    if gpus and not own_gpu:  # NCCL and DeepSpeed's peer-to-peer path both need a GPU per rank
-        from deepspeed.comm import custom_collective
-
-        custom_collective._state["failed"] = True
-    deepspeed.init_distributed("nccl" if own_gpu else "gloo")
+    _, device = shards.join()  # as loading does, but before the clock starts
+    torch.zeros(1, device=device)
     torch.distributed.barrier()
     result = pickle.dumps(function(*args))
     torch.distributed.barrier()
