@@ -87,7 +87,7 @@ def _indexed_files(repository: Repository, index_name: str) -> list[str]:
         raise damaged(where, "it has no weight_map")
     if len(weight_map) > limits.TENSORS:
         raise too_large(where, "its count of tensors", limits.TENSORS)
-    if not all(isinstance(name, str) for name in weight_map.values()):
+    if not all(isinstance(name, str) and len(name) < 4096 for name in weight_map.values()):
         raise damaged(where, "its weight_map holds something other than file names")
     names = sorted({name.removeprefix("./") for name in weight_map.values()})
     if len(names) > limits.WEIGHT_FILES:
