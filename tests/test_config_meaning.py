@@ -12,7 +12,8 @@ import shardprep
 from shardprep import families
 from shardprep.families.schema import RECORD, schema_of
 from shardprep.families.table import MULTIMODAL
-from support.flips import sample
+from shardprep.prepare.model import open_model, prepare
+from support.flips import ABSENT, Flip, sample
 from support.models import (
     assert_same_tensors,
     logits_of,
@@ -219,3 +220,25 @@ def test_every_auto_class(name, auto, ranks, tmp_path):
     shards = shardprep.split(tmp_path, 2, tmp_path / "shards")
     for rank_kind, output in ranks(2).run(first_output_of, shards):
         assert rank_kind is kind and relative_error(output, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value", "least"),
+    [
+        ("llama", "hidden_act", "relu", 1),
+        ("gemma3", "text_config.vocab_size", ABSENT, 1),
+        ("qwen3_moe", "intermediate_size", ABSENT, 1),
+        ("qwen3_moe_mixed", "intermediate_size", ABSENT, 2),
+        ("llama", "vocab_size", ABSENT, 2),
+        ("llama", "hidden_act", "prelu", 2),
+        ("mistral", "layer_types", None, 2),
+        ("deepseek_v3", "n_shared_experts", 0, 2),
+        ("llama4", "text_config.tie_word_embeddings", True, 2),
+        ("qwen3_5_moe_text", "mlp_only_layers", [0], 2),
+        ("t5", "architectures", ["T5ForTokenClassification"], 2),
+    ],
+)
+def test_models_that_the_first_release_would_misread(name, path, value, least, tmp_path):
+    values = Flip(name, path, value).applied_to(TINY_CONFIGS[name])
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    assert prepare(open_model(tmp_path, None), headers_only=True).least_format == least

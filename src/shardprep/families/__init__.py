@@ -62,9 +62,9 @@ def mended(values: Mapping[str, Any]) -> dict[str, Any]:
     return dict(given) if text is config else {**values, "text_config": given}
 
 
-def describe_loadable(values: Mapping[str, Any]) -> Blueprint:
-    """Also refuses what would not load or run, and gives the shapes of what is only copied."""
-    model, (config, text) = describe(values), configs_of(mended(values))
+def vet(model: Blueprint, values: Mapping[str, Any]) -> None:
+    """Refuses what would not load or run, and adds the shapes of what is only copied."""
+    config, text = configs_of(mended(values))
     family = FAMILIES[text.model_type]
     if model.auto_class not in config.schema.classes:
         raise ShardprepError(unknown_class(config))
@@ -79,7 +79,6 @@ def describe_loadable(values: Mapping[str, Any]) -> Blueprint:
     if wrapper := MULTIMODAL.get(config.model_type):
         _describe_tower(model, wrapper, config, text)
     check_model(model, config, text, family.returns_tuples)
-    return model
 
 
 def _describe_tower(model: Blueprint, wrapper: Multimodal, config: Config, text: Config) -> None:

@@ -35,6 +35,9 @@ class Config:
     def declares(self, key: str) -> bool:
         return self.field(key) is not None
 
+    def gives(self, key: str) -> bool:
+        return self._name(key) in self._spellings
+
     def get(self, key: str, absent: Any = None) -> Any:
         return self._values.get(self._name(key), absent)
 
@@ -90,7 +93,7 @@ class Config:
 
     def wrong(self, key: str, expected: str) -> ShardprepError:
         name, value = self._spelled(key), f"{self.get(key)!r:.60}"
-        given = self._name(key) in self._spellings
+        given = self.gives(key)
         has = f"gives {name} as {value}" if given else f"leaves {name} at its default of {value}"
         return ShardprepError(f"config.json {has}, and it must be {expected}. {RESTORE}")
 

@@ -43,7 +43,9 @@ def _type(settings: dict[str, Any]) -> str:
 
 def check_rotary(config: Config, rotary: Rotary) -> None:
     scalable = config.declares("rope_parameters") and config.declares("max_position_embeddings")
-    types = rotary.types or {kind: kind for kind in (_NEEDED if scalable else _PLAIN)}
+    unread = (*_PLAIN, "linear", "dynamic")  # a model with no rotary tables accepts these
+    kinds = _NEEDED if scalable else _PLAIN if config.declares("rope_parameters") else unread
+    types = rotary.types or {kind: kind for kind in kinds}
     key, each = rotary_settings(config)
     for settings in each:
         if (kind := types.get(_type(settings))) is None:

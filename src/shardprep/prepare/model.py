@@ -12,6 +12,7 @@ from shardprep.axes import shape_of
 from shardprep.dtypes import CODES, NAMES, WIDTH
 from shardprep.errors import ShardprepError, UsageError, some_of
 from shardprep.families.blueprint import Blueprint, Role
+from shardprep.families.first_release import was_understood
 from shardprep.families.generation import GENERATION_FILE, check_generation
 from shardprep.folder.manifest import MANIFEST, Manifest, read_manifest
 from shardprep.json_files import parse_object
@@ -20,7 +21,7 @@ from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
 from shardprep.prepare.adapter import Adapter
 from shardprep.prepare.dequantize import check_method, dequantize, quantization_of
 from shardprep.prepare.matching import Described, match, same_values
-from shardprep.prepare.partial import advice_on_mismatch, config_of_stored
+from shardprep.prepare.partial import advice_on_mismatch, model_stored
 from shardprep.sizes import format_size
 from shardprep.source.checkpoint import (
     ADAPTER_ADVICE,
@@ -51,6 +52,11 @@ class Model:
     tensors: list[Tensor] = field(default_factory=list)
     tied: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def least_format(self) -> int:
+        """Below it, an older release would misread this model's shards."""
+        return 1 if was_understood(self.config, self.blueprint) else 2
 
 
 def open_model(location: StrPath, revision: str | None, download: bool = False) -> Repository:
@@ -83,18 +89,18 @@ def prepare(
     if repository.has(MANIFEST):
         checkpoint = read_shard_folder(repository, read_manifest(repository))
         if keep_int8:  # else they are being merged, which is always possible
-            blueprint = families.describe_loadable(config)
+            families.vet(blueprint, config)
     elif headers_only and has_only_a_config(repository, config):
         check_method(quantization_of(repository, config))
-        _loadable(repository, config)
+        _vet(repository, config, blueprint)
         checkpoint = _from_config(blueprint, config)
         notes.append("There are no weights here: sizes come from config.json, for the text model.")
     else:
         checkpoint = read_checkpoint(repository, config)
         settings = quantization_of(repository, config)
         if not checkpoint.unindexed:
-            config = config_of_stored(config, blueprint, checkpoint.tensors, notes)
-        blueprint = _loadable(repository, config)
+            config, blueprint = model_stored(config, blueprint, checkpoint.tensors, notes)
+        _vet(repository, config, blueprint)
 
     previous = checkpoint.manifest
     stored, packed_as = dequantize(checkpoint.tensors, settings)
@@ -140,16 +146,15 @@ def prepare(
     return model
 
 
-def _loadable(repository: Repository, config: dict[str, Any]) -> Blueprint:
+def _vet(repository: Repository, config: dict[str, Any], blueprint: Blueprint) -> None:
+    families.vet(blueprint, config)
     own = None
     if repository.has(GENERATION_FILE):
         data = repository.read(GENERATION_FILE, limits.CONFIG_BYTES)
         with suppress(ShardprepError):  # transformers then goes by config.json
             own = parse_object(data, GENERATION_FILE)
-    blueprint = families.describe_loadable(config)
     if blueprint.task == "generation":
         check_generation(config, own)
-    return blueprint
 
 
 def stored_as(
@@ -189,6 +194,7 @@ def _from_config(blueprint: Blueprint, config: dict[str, Any]) -> Checkpoint:
     named = (c.get(key) for c in families.configs_of(config) for key in ("dtype", "torch_dtype"))
     dtype = next((CODES[str(name)] for name in named if str(name) in CODES), "F32")
     blueprint.copied.clear()
+    blueprint.copy_shapes.clear()
     if blueprint.expects_own_head:
         heads = (module for module, role in blueprint.roles.items() if role is Role.HEAD)
         for module in heads:

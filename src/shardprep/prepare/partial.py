@@ -17,10 +17,10 @@ SAME_SAVE = "Check that the config and all the weight files come from the same s
 _NEUTRAL_HEAD = {"final_logit_softcapping": None, "logit_scale": 1.0, "logits_scaling": 1.0}
 
 
-def config_of_stored(
+def model_stored(
     values: dict[str, Any], model: Blueprint, names: Collection[str], notes: list[str]
-) -> dict[str, Any]:
-    """The config of the model that `names` make up: `values` itself if nothing is left out."""
+) -> tuple[dict[str, Any], Blueprint]:
+    """The config and blueprint of what `names` make up: those given, if nothing is left out."""
     if wrapper := MULTIMODAL.get(values["model_type"]):
         has_tower = any(bare(name).startswith(tuple(wrapper.vision)) for name in names)
         if not has_tower and (text := _text_alone(values, model)):
@@ -31,7 +31,8 @@ def config_of_stored(
     if unprefixed and _lacks_head(model, names) and (base := _base_class(values)):
         notes.append(f"No output head is stored, so this loads as {base}, which can't generate.")
         values = values | {"architectures": [base]}
-    return values
+        model = families.describe(values)
+    return values, model
 
 
 def advice_on_mismatch(values: dict[str, Any], model: Blueprint, names: Collection[str]) -> str:
@@ -52,7 +53,8 @@ def _lacks_head(model: Blueprint, names: Collection[str]) -> bool:
         heads = [bare(f"{module}.") for module, role in model.roles.items() if role is Role.HEAD]
     else:
         return False
-    return not any(bare(name).startswith(tuple(heads)) for name in names)
+    outside_layers = (name for name in names if ".layers." not in name)
+    return not any(bare(name).startswith(tuple(heads)) for name in outside_layers)
 
 
 def _base_class(values: dict[str, Any]) -> str | None:
