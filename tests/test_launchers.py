@@ -157,13 +157,14 @@ def timeouts_of_a_replica(folder, hours):
             shards = shardprep.Shards(folder)
     finally:
         dist.distributed_c10d._set_pg_timeout(usual)
-    return timeout_of(shards.group), timeout_of(shards._group.control)
+    groups = shards.group, shards._group.control
+    return [round(timeout_of(group) / timedelta(minutes=1)) for group in groups]
 
 
 @pytest.mark.gpu
 def test_replicas_inherit_the_scripts_timeout(ranks, tiny_shards):
     timeouts = ranks(4).run(timeouts_of_a_replica, tiny_shards("llama", 2), 5)
-    assert timeouts == [(timedelta(hours=5),) * 2] * 4
+    assert timeouts == [[300, 300]] * 4
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def under_autocast(model):
         model(ids_of(model, 5))
 
 
+SMALL_CACHE = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
 DIFFERENCES = {
     "forward": lambda m: m.forward(own_ids(m)),
     "body": lambda m: m.model(own_ids(m)),
@@ -75,7 +76,7 @@ DIFFERENCES = {
     "one assistant": lambda m: m.generate(
         ids_of(m, 5), assistant_model=own_draft(m) if rank() else None
     ),
-    "batch": lambda m: m.generate_batch([[5, 6 + rank()]]),
+    "batch": lambda m: m.generate_batch([[5, 6 + rank()]], None, SMALL_CACHE),
 }
 
 

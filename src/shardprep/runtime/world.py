@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from itertools import count
+from math import ceil
 from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
@@ -117,9 +118,9 @@ _world_of = cache(World)
 
 
 def _timeout_of(group: dist.ProcessGroup) -> timedelta:
-    """torch has no public way to read it."""
+    """torch has no public way to read it, and 2.16 gives a few milliseconds less than was set."""
     timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
-    return timeout
+    return timedelta(seconds=ceil(timeout.total_seconds()))
 
 
 def join() -> tuple[World, torch.device]:
