@@ -10,9 +10,12 @@ import socket
 import sys
 import tempfile
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 from support.processes import deepspeed_launcher, start, torchrun
 
@@ -41,6 +44,10 @@ class Ranks:
         if self._process:
             for connection in self._connections:
                 connection.close()
+            # DeepSpeed's launcher would leave a rank that hangs behind.
+            for process in psutil.Process(self._process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
             self._process.terminate()
             self._process.wait()
             self._process = None
