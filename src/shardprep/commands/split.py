@@ -78,14 +78,15 @@ def split(
         say(note)
     if not has_tokenizer(small_files):
         say(f"Warning: {source.label} has no tokenizer. To include one, add --tokenizer MODEL.")
+    previous = prepared.previous
+    origin = previous.origin if previous else source.origin
+    licence = previous.licence if previous else read_licence(source)
     if push is not None:
         from shardprep.hub.upload import Upload
 
-        Upload(push).claim_repo(public=False)
+        Upload(push).check(origin, licence)
 
-    previous = prepared.previous
-    origin = previous.origin if previous else source.origin
-    folder = chosen or Path(f"{origin.name.rpartition('/')[2]}-tp{tp}")
+    folder = chosen or Path(f"{origin.short_name}-tp{tp}")
     settings = json.dumps([source.origin.commit, final_layout.name, lora and lora.config])
     sources = [r.folder for r in (source, words, lora and lora.repository) if r and r.folder]
     job = Job(plan, prepared.tensors, prepared.files, small_files, settings)
@@ -106,7 +107,7 @@ def split(
                 checksums=written.checksums,
                 files=files if pt_files else files | written.parts,
                 origin=origin,
-                licence=previous.licence if previous else read_licence(source),
+                licence=licence,
                 adapter=lora.repository.origin if lora else previous.adapter if previous else None,
                 dtype=prepared.dtype,
                 cast=bool(cast_to or (previous and previous.cast)),

@@ -110,7 +110,9 @@ def read_manifest(repository: Repository) -> Manifest:
         cure = "It is incomplete: finish the copy or push that made it."
     else:
         cure = "Make a shard folder first, with `shardprep split`."
-    raise ShardprepError(f"{repository.label} has no {MANIFEST}. {cure}")
+    raise ShardprepError(
+        f"{repository.label} has no {MANIFEST}. {repository.missing_advice or cure}"
+    )
 
 
 def parse_manifest(data: bytes, where: str) -> Manifest:

@@ -10,7 +10,7 @@ from shardprep.folder.layout import Part, lay_out_part, part_names
 from shardprep.folder.manifest import Manifest
 from shardprep.messages import byte_progress
 from shardprep.source.files import File
-from shardprep.source.repository import Repository
+from shardprep.source.repository import Repository, Unavailable
 from shardprep.write.workers import Workers, thread_count
 
 
@@ -23,6 +23,8 @@ def bad_files(folder: Repository, manifest: Manifest, ranks: Sequence[int]) -> l
         try:
             with explaining_os_errors():
                 yield
+        except Unavailable:
+            raise
         except ShardprepError as error:
             problems.append(str(error))
 

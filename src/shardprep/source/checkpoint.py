@@ -75,7 +75,8 @@ def read_checkpoint(repository: Repository, config: dict[str, Any]) -> Checkpoin
             if len(found.tensors) > limits.TENSORS:
                 raise too_large(repository.label, "its count of tensors", limits.TENSORS)
     pattern = "*-of-*." + names[0].rpartition(".")[2]
-    found.unindexed = [n for n in repository.names() if fnmatch(n, pattern) and n not in names]
+    beside = (name for name in repository.names() if "/" not in name)
+    found.unindexed = [name for name in beside if fnmatch(name, pattern) and name not in names]
     return found
 
 
@@ -111,7 +112,7 @@ def has_only_a_config(repository: Repository, config: dict[str, Any]) -> bool:
 
 
 def _other_kind(repository: Repository, lacking: str) -> str | None:
-    names = repository.names()
+    names = [name.partition("/")[0] for name in repository.names()]
     for patterns, advice in _OTHER_KINDS.items():
         if any(fnmatch(name, pattern) for name in names for pattern in patterns):
             return advice

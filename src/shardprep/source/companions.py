@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from shardprep import limits
 from shardprep.errors import ShardprepError
 from shardprep.source.files import damaged
+from shardprep.source.licence import LEGAL_FILE
 from shardprep.source.repository import TEMPLATES, Repository
 
 VOCABULARIES = (
@@ -21,7 +22,6 @@ _TOKENIZER = (
     *("chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja"),
 )
 _SETTINGS = ("generation_config.json", "*processor_config.json")
-_LEGAL = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY|USAGE_POLICY)[\w-]*(\.md|\.txt)?", re.I)
 
 # sentence-transformers: a list of the modules that follow the model, each with a folder of its own.
 _MODULES = "modules.json"
@@ -39,7 +39,9 @@ def _is_at_top(name: str, patterns: tuple[str, ...]) -> bool:
 
 def is_companion(name: str) -> bool:
     """One that transformers reads, or a licence: all that format 1 holds."""
-    return _is_at_top(name, _SETTINGS) or is_tokenizer_file(name) or bool(_LEGAL.fullmatch(name))
+    return (
+        _is_at_top(name, _SETTINGS) or is_tokenizer_file(name) or bool(LEGAL_FILE.fullmatch(name))
+    )
 
 
 def is_pipeline_file(name: str) -> bool:
