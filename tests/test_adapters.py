@@ -100,3 +100,24 @@ def test_the_wrong_base(base, words, tiny, tmp_path):
     )
     with pytest.raises(shardprep.ShardprepError, match=words):
         shardprep.split(tiny(base), 2, tmp_path / "shards", adapter=tmp_path / "lora")
+
+
+@pytest.mark.parametrize("in_two_steps", [False, True])
+def test_several_adapters_are_merged_in_order(in_two_steps, tiny, tmp_path):
+    """The second replaces a weight that the first adapts, so the order shows."""
+    a, b, shards = tmp_path / "a", tmp_path / "b", tmp_path / "shards"
+    train(tiny("llama"), a, target_modules=["q_proj", "lm_head"]).save_pretrained(tmp_path / "base")
+    expected = train(tmp_path / "base", b, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    if in_two_steps:
+        first = shardprep.split(tiny("llama"), 3, tmp_path / "first", adapter=a)
+        shardprep.split(first, 2, shards, adapter=[b])
+    else:
+        options = ["--adapter", a, "--adapter", b, "--output", shards]
+        cli("split", "--model", tiny("llama"), "--tp", 2, *options)
+    merged = plain_model(shardprep.merge(shards, tmp_path / "merged"))
+    assert relative_error(logits_of(merged), logits_of(expected)) < 1e-5
+    assert json.loads((shards / "shardprep.json").read_text())["format"] == 2
+    shardprep.verify(shards, source=tiny("llama"), adapter=[a, b])
+    for wrong, words in [([b, a], "differ from"), (a, "a, then b merged in")]:
+        with pytest.raises(shardprep.ShardprepError, match=words):
+            shardprep.verify(shards, source=tiny("llama"), adapter=wrong)

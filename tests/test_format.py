@@ -123,3 +123,21 @@ def test_verify_against_the_source(options, tiny, tiny_shards, tmp_path):
         shardprep.verify(shards, source=other)
     with pytest.raises(shardprep.ShardprepError, match="differ from"):
         shardprep.verify(shards, source=tiny("opt"))
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"dtype": "bfloat16"}, {"quantize": "int8"}],
+        [{"quantize": "int8"}, {}, {"dtype": "float16"}],
+        [{"dtype": "bfloat16"}, {"dtype": "float32"}],
+    ],
+)
+def test_verify_retraces_every_step_from_the_source(steps, tiny, tmp_path):
+    shards = tiny("llama_tied")
+    for index, options in enumerate(steps):
+        shards = shardprep.split(shards, 2 + index, tmp_path / str(index), **options)
+    shardprep.verify(shards, source=tiny("llama_tied"))
+    assert json.loads((shards / "shardprep.json").read_text())["format"] == 1
+    with pytest.raises(shardprep.ShardprepError, match="differ from"):
+        shardprep.verify(shards, source=tiny("llama_tied", seed=1))

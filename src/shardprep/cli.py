@@ -68,7 +68,12 @@ def plan(as_json: bool, **options: Any) -> None:
 @_quantize
 @_revision
 @_part_size
-@click.option("--adapter", metavar="LORA", help="Merge this PEFT LoRA: a folder or Hub id.")
+@click.option(
+    "--adapter",
+    metavar="LORA",
+    multiple=True,
+    help="Merge this PEFT LoRA: a folder or Hub id. Repeatable, in order.",
+)
 @click.option("--tokenizer", metavar="MODEL", help="Take the tokenizer from this model.")
 @click.option(
     "--layout",
@@ -100,7 +105,9 @@ def split(**options: Any) -> None:
 @commands.command()
 @click.argument("shards")
 @click.option("--source", metavar="MODEL", help="Also compare the values with this model's.")
-@click.option("--adapter", metavar="LORA", help="With --source: the adapter that was merged.")
+@click.option(
+    "--adapter", metavar="LORA", multiple=True, help="With --source: each merged adapter, in order."
+)
 @click.option(
     "--rank", "ranks", type=int, multiple=True, metavar="N", help="Only this rank. Repeatable."
 )

@@ -1,6 +1,7 @@
 """`shardprep split`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,12 +17,18 @@ from shardprep.folder.layout import (
     deepspeed_json,
     part_names,
 )
-from shardprep.folder.manifest import MANIFEST, FileRecord, Manifest
+from shardprep.folder.manifest import MANIFEST, FileRecord, Manifest, Step
 from shardprep.json_files import dump_object
 from shardprep.messages import say
 from shardprep.planner import Layout, check_tp, make_plan
 from shardprep.prepare.kernel_layout import to_kernel_layout
-from shardprep.prepare.model import check_quantize, open_adapter, open_model, output_config, prepare
+from shardprep.prepare.model import (
+    check_quantize,
+    open_adapters,
+    open_model,
+    output_config,
+    prepare,
+)
 from shardprep.prepare.side_files import read_side_files
 from shardprep.sizes import parse_size
 from shardprep.source.companions import has_tokenizer
@@ -41,7 +48,7 @@ def split(
     revision: str | None = None,
     max_part_size: int | str = "5GB",
     quantize: str | None = None,
-    adapter: StrPath | None = None,
+    adapter: StrPath | Sequence[StrPath] | None = None,
     tokenizer: StrPath | None = None,
     layout: str = "default",
     format: str = "safetensors",
@@ -60,8 +67,8 @@ def split(
     cast_to = None if dtype is None else parse_dtype(dtype)
     chosen = None if output is None else local_path(output)
 
-    source, lora = open_model(model, revision, download), open_adapter(adapter)
-    prepared = prepare(source, cast_to, quantize, lora)
+    source, loras = open_model(model, revision, download), open_adapters(adapter)
+    prepared = prepare(source, cast_to, quantize, loras)
     check_tp(tp, prepared.blueprint)
     if final_layout is not DEFAULT:
         prepared = to_kernel_layout(prepared, tp)
@@ -69,8 +76,8 @@ def split(
     final_plan = replace(plan, layout=final_layout)
 
     words = None if tokenizer is None else open_repository(tokenizer, ("tokenizer_config.json",))
-    if words is None and lora and has_tokenizer(lora.repository.names()):
-        words = lora.repository  # training may have changed the chat template
+    trained = [lora.repository for lora in loras]  # training may have changed the chat template
+    words = words or next((r for r in reversed(trained) if has_tokenizer(r.names())), None)
     small_files = read_side_files(source, words)
     small_files["config.json"] = dump_object(output_config(prepared))
     small_files[DEEPSPEED_JSON] = dump_object(deepspeed_json(final_plan))
@@ -87,8 +94,9 @@ def split(
         Upload(push).check(origin, licence)
 
     folder = chosen or Path(f"{origin.short_name}-tp{tp}")
-    settings = json.dumps([source.origin.commit, final_layout.name, lora and lora.config])
-    sources = [r.folder for r in (source, words, lora and lora.repository) if r and r.folder]
+    settings = json.dumps([source.origin.commit, final_layout.name, [a.config for a in loras]])
+    sources = [r.folder for r in (source, words, *trained) if r and r.folder]
+    step = Step(cast_to, quantize, tuple(repository.origin for repository in trained))
     job = Job(plan, prepared.tensors, prepared.files, small_files, settings)
     pt_files = part_names(final_plan) if final_layout is KERNEL_PT else []
     with job.writing(folder, sources, force, "Splitting", pt_files) as written:
@@ -108,9 +116,8 @@ def split(
                 files=files if pt_files else files | written.parts,
                 origin=origin,
                 licence=licence,
-                adapter=lora.repository.origin if lora else previous.adapter if previous else None,
+                steps=tuple(filter(any, (*(previous.steps if previous else ()), step))),
                 dtype=prepared.dtype,
-                cast=bool(cast_to or (previous and previous.cast)),
                 quantize=prepared.quantize,
                 tied=prepared.tied,
                 recipe=written.output.claim.recipe,

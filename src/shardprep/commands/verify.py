@@ -1,15 +1,23 @@
 """`shardprep verify`."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from shardprep.errors import ShardprepError, UsageError, explaining_os_errors, some_of
 from shardprep.folder.layout import DEFAULT, part_names
-from shardprep.folder.manifest import MANIFEST, Manifest, read_manifest
+from shardprep.folder.manifest import MANIFEST, Manifest, Step, read_manifest
 from shardprep.folder.verification import bad_files
+from shardprep.prepare.adapter import Adapter
 from shardprep.prepare.kernel_layout import to_kernel_layout
-from shardprep.prepare.model import open_adapter, open_model, prepare
-from shardprep.source.repository import StrPath, open_repository
+from shardprep.prepare.model import (
+    Model,
+    open_adapters,
+    open_model,
+    prepare,
+    prepare_again,
+    recorded_commit,
+)
+from shardprep.source.repository import Repository, StrPath, open_repository
 from shardprep.write.comparison import differing
 
 
@@ -18,20 +26,20 @@ def verify(
     shards: StrPath,
     *,
     source: StrPath | None = None,
-    adapter: StrPath | None = None,
+    adapter: StrPath | Sequence[StrPath] | None = None,
     ranks: Sequence[int] | None = None,
     revision: str | None = None,
 ) -> None:
     """Check every file of a shard folder, and raise ShardprepError naming each bad one.
 
-    With `source` (and the `adapter` that was merged, if any), also prove that the shards hold
+    With `source` (and the `adapter` or adapters that were merged), also prove that the shards hold
     that model's values. `ranks` limits the check to the rank folders that this machine has.
     `revision` is that of shards on the Hub.
     """
     folder = open_repository(shards, (MANIFEST,), revision)
     manifest = read_manifest(folder)
     tp = manifest.plan.tp
-    if adapter is not None and source is None:
+    if adapter and source is None:
         raise UsageError("--adapter is for a comparison with the source. Add --source MODEL.")
     if any(rank not in range(tp) for rank in ranks or ()):
         raise UsageError(f"These shards have ranks 0 to {tp - 1}. Give --rank one of those.")
@@ -45,26 +53,46 @@ def verify(
         _compare_with_source(manifest, source, adapter)
 
 
-def _compare_with_source(manifest: Manifest, source: StrPath, adapter: StrPath | None) -> None:
-    """Cut the source again, writing nothing, and compare checksums tensor by tensor."""
-    if manifest.adapter and adapter is None:
-        raise UsageError(
-            f"These shards have the adapter {manifest.adapter.name} merged in. Add --adapter."
-        )
-    plan, origin = manifest.plan, manifest.origin
-    pinned = source == origin.name and not os.path.exists(source)
-    repository = open_model(source, origin.commit if pinned else None)
-    dtype = manifest.dtype if manifest.cast else None
-    model = prepare(repository, dtype, manifest.quantize, open_adapter(adapter))
+def _compare_with_source(
+    manifest: Manifest, source: StrPath, adapter: StrPath | Sequence[StrPath] | None
+) -> None:
+    adapters, merged = open_adapters(adapter, manifest.adapters), manifest.adapters
+    if len(adapters) != len(merged):
+        names = ", then ".join(origin.name for origin in merged) or "no adapter"
+        cure = "Add --adapter for each, in that order" if merged else "Leave out --adapter"
+        raise UsageError(f"These shards have {names} merged in. {cure}.")
+    repository = open_model(source, recorded_commit(source, [manifest.origin]))
+    for steps in _histories(manifest):
+        if not (different := _differing(manifest, _replay(repository, steps, adapters))):
+            return
+    raise ShardprepError(
+        f"The shards are intact, but differ from {repository.label} in {some_of(different)}. They "
+        f"were made from {manifest.origin.name}: compare with that, or split this model again."
+    )
+
+
+def _histories(manifest: Manifest) -> Iterator[Sequence[Step]]:
+    yield manifest.steps or [Step()]
+    match manifest.steps:
+        case [Step(str(), str()) as both]:  # release 0.1 recorded a cast, then int8, as one step
+            yield [both._replace(quantize=None), Step(quantize=both.quantize)]
+
+
+def _replay(source: Repository, steps: Sequence[Step], adapters: list[Adapter]) -> Model:
+    left = iter(adapters)
+    first, *later = [(s.dtype, s.quantize, list(islice(left, len(s.adapters)))) for s in steps]
+    model = prepare(source, *first)
+    for options in later:
+        model = prepare_again(model, *options)
+    return model
+
+
+def _differing(manifest: Manifest, model: Model) -> list[str]:
+    plan = manifest.plan
     if plan.layout is not DEFAULT:
         model = to_kernel_layout(model, plan.tp)
     expected = {(item.name, item.dtype, item.shape) for item in model.items}
-    different = sorted({name for name, _, _ in expected ^ {entry[:3] for entry in plan.entries}})
-    if not different:
-        tensors = {item.name: t for item, t in zip(model.items, model.tensors, strict=True)}
-        different = differing(manifest, [tensors[entry.name] for entry in plan.entries])
-    if different:
-        raise ShardprepError(
-            f"The shards are intact, but differ from {repository.label} in {some_of(different)}. "
-            f"They were made from {origin.name}: compare with that, or split this model again."
-        )
+    if unlike := {name for name, _, _ in expected ^ {entry[:3] for entry in plan.entries}}:
+        return sorted(unlike)
+    tensors = {item.name: t for item, t in zip(model.items, model.tensors, strict=True)}
+    return differing(manifest, [tensors[entry.name] for entry in plan.entries])

@@ -33,6 +33,18 @@ class FileRecord(NamedTuple):
     checksum: str  # a safetensors part's digest, or else a hash of the whole file
 
 
+class Step(NamedTuple):
+    """The options of one split that change values. Each reshard may add a step."""
+
+    dtype: str | None = None
+    quantize: str | None = None
+    adapters: tuple[Origin, ...] = ()
+
+    def to_fields(self) -> dict[str, Any]:
+        dtype, adapters = self.dtype and NAMES[self.dtype], list(map(vars, self.adapters))
+        return {"dtype": dtype, "quantize": self.quantize, "adapters": adapters}
+
+
 @dataclass(frozen=True)
 class Manifest:
     plan: Plan
@@ -40,9 +52,8 @@ class Manifest:
     files: dict[str, FileRecord]
     origin: Origin
     licence: dict[str, str]
-    adapter: Origin | None
+    steps: tuple[Step, ...]  # from the origin's values to these
     dtype: str
-    cast: bool  # whether --dtype was given
     quantize: str | None
     tied: dict[str, str]
     recipe: str  # a hash of the source's state and the options
@@ -52,10 +63,14 @@ class Manifest:
         return [name for name in self.files if not name.startswith("rank-")]
 
     @property
+    def adapters(self) -> list[Origin]:
+        return [adapter for step in self.steps for adapter in step.adapters]
+
+    @property
     def format(self) -> int:
         """The lowest that can hold this folder, so that older releases read all that they can."""
         others = set(self.small_files) - {"config.json", DEEPSPEED_JSON}
-        return 1 if all(map(is_companion, others)) else 2
+        return 1 if all(map(is_companion, others)) and len(self.adapters) < 2 else 2
 
     def to_bytes(self) -> bytes:
         plan = self.plan
@@ -65,17 +80,19 @@ class Manifest:
             for index in indices:
                 name, dtype, shape, cut = plan.entries[index]
                 tensors[name] = [dtype, shape, cut and cuts[cut], part, self.checksums[index]]
+        adapters = list(map(vars, self.adapters))
         fields = {
             "format": self.format,
             "written_by": f"shardprep {VERSION}",
             "layout": plan.layout.name,
             "tp": plan.tp,
             "dtype": NAMES[self.dtype],
-            "cast": self.cast,
+            "cast": any(step.dtype for step in self.steps),
             "quantize": self.quantize,
             "source": vars(self.origin),
             "licence": self.licence,
-            "adapter": self.adapter and vars(self.adapter),
+            "adapter": adapters[0] if len(adapters) == 1 else adapters or None,
+            "steps": [step.to_fields() for step in self.steps],
             "recipe": self.recipe,
             "tied": self.tied,
             "files": self.files,
@@ -164,13 +181,25 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
         files=files,
         origin=_origin(fields["source"]),
         licence=licence,
-        adapter=None if fields["adapter"] is None else _origin(fields["adapter"]),
+        steps=tuple(map(_step, fields["steps"])) if "steps" in fields else _only_step(fields),
         dtype=CODES[fields["dtype"]],
-        cast=bool(fields["cast"]),
         quantize=fields["quantize"],
         tied=tied,
         recipe=fields["recipe"],
     )
+
+
+def _step(fields: dict[str, Any]) -> Step:
+    dtype = None if fields["dtype"] is None else CODES[fields["dtype"]]
+    _require(fields["quantize"] in (None, "int8"), "quantize")
+    return Step(dtype, fields["quantize"], tuple(map(_origin, fields["adapters"])))
+
+
+def _only_step(fields: dict[str, Any]) -> tuple[Step]:
+    """Release 0.1 recorded the sum of the steps."""
+    adapters = [] if fields["adapter"] is None else [fields["adapter"]]
+    dtype = fields["dtype"] if fields["cast"] else None
+    return (_step({"dtype": dtype, "quantize": fields["quantize"], "adapters": adapters}),)
 
 
 def _origin(fields: dict[str, Any]) -> Origin:

@@ -54,7 +54,7 @@ def card_text(manifest: Manifest, repo: str, branch: str | None) -> str:
     licence = [text for value in values for text in ([value] if isinstance(value, str) else value)]
     facts = {
         "Source": _origin(source),
-        "Merged adapter": manifest.adapter and _origin(manifest.adapter),
+        "Merged adapter": ", then ".join(map(_origin, manifest.adapters)),
         "Licence": ", ".join(map(_code, licence)) or "see the source model",
         "Tensor-parallel size": str(plan.tp),
         "dtype": NAMES[manifest.dtype],

@@ -71,7 +71,7 @@ class Upload:
             )
         url = self.claim_repo(public)
         self._note_visibility(public, url)
-        adapted = bool(manifest.adapter)
+        adapted = bool(manifest.adapters)
         card = front_matter(manifest.origin, manifest.licence, adapted, self._objection)
         card += card_text(manifest, self._repo, self._branch)
         with TemporaryDirectory() as scratch:

@@ -12,7 +12,7 @@ from shardprep.families.blueprint import Blueprint
 from shardprep.families.names import bare
 from shardprep.json_files import parse_object
 from shardprep.prepare.matching import check_fit
-from shardprep.source.files import File, LocalFile
+from shardprep.source.files import LocalFile
 from shardprep.source.repository import Repository
 from shardprep.source.weights_file import read_weights
 from shardprep.tensor import Tensor
@@ -54,7 +54,6 @@ class Adapter:
             if value and key not in _UNDERSTOOD and value not in _HARMLESS_VALUES.get(key, ()):
                 raise self._refusal(f"sets {key:.60}={value!r:.60}, which shardprep can't merge")
         self.file = LocalFile(repository.local_path(weights))
-        self.files: list[File] = [self.file]
 
     def apply(self, model: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         usual = {bare(name): name for name in tensors}

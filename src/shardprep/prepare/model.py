@@ -1,9 +1,11 @@
 """Opens a model and applies the options that change its values."""
 
+import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
@@ -31,7 +33,7 @@ from shardprep.source.checkpoint import (
     read_config,
 )
 from shardprep.source.files import File
-from shardprep.source.repository import Repository, StrPath, open_repository
+from shardprep.source.repository import Origin, Repository, StrPath, open_repository
 from shardprep.source.shard_folder import read_shard_folder
 from shardprep.tensor import Tensor
 from shardprep.views import int8
@@ -63,8 +65,20 @@ def open_model(location: StrPath, revision: str | None, download: bool = False) 
     return open_repository(location, ("config.json",), revision, download=download)
 
 
-def open_adapter(location: StrPath | None) -> Adapter | None:
-    return None if location is None else Adapter(open_repository(location, (ADAPTER_CONFIG,)))
+def open_adapters(
+    locations: StrPath | Sequence[StrPath] | None, merged: Sequence[Origin] = ()
+) -> list[Adapter]:
+    """One that is among those `merged` before is taken at the same commit."""
+    given = [locations] if isinstance(locations, str | os.PathLike) else locations or []
+    return [
+        Adapter(open_repository(location, (ADAPTER_CONFIG,), recorded_commit(location, merged)))
+        for location in given
+    ]
+
+
+def recorded_commit(location: StrPath, origins: Sequence[Origin]) -> str | None:
+    commits = (origin.commit for origin in origins if origin.name == location)
+    return None if os.path.exists(location) else next(commits, None)
 
 
 def check_quantize(quantize: str | None) -> None:
@@ -76,14 +90,14 @@ def prepare(
     repository: Repository,
     dtype: str | None = None,
     quantize: str | None = None,
-    adapter: Adapter | None = None,
+    adapters: Sequence[Adapter] = (),
     *,
     keep_int8: bool = True,
     headers_only: bool = False,
 ) -> Model:
     """`headers_only` is for sizing: it reads next to no data, and can do with a config alone."""
     config, notes = read_config(repository), list[str]()
-    if adapter is None and repository.has(ADAPTER_CONFIG):
+    if not adapters and repository.has(ADAPTER_CONFIG):
         raise ShardprepError(f"{repository.label} has an {ADAPTER_CONFIG}. {ADAPTER_ADVICE}")
     blueprint, settings = families.describe(config), dict[str, Any]()
     if repository.has(MANIFEST):
@@ -122,9 +136,32 @@ def prepare(
         notes.append(f"{wanted}, which these figures assume. To split it, add --dtype bfloat16.")
 
     main_dtype = dtype or (previous.dtype if previous else _commonest_dtype(tensors))
-    files = checkpoint.files + (adapter.files if adapter else [])
+    files = checkpoint.files + [adapter.file for adapter in adapters]
     model = Model(config, blueprint, main_dtype, quantize, files, previous, notes=notes)
-    adapted = adapter.apply(blueprint, tensors) if adapter else tensors
+    return _filled(model, tensors, dtype, adapters, headers_only)
+
+
+def prepare_again(
+    model: Model, dtype: str | None, quantize: str | None, adapters: Sequence[Adapter]
+) -> Model:
+    """What a reshard with these options would make of the model's shards."""
+    stored = {item.name: tensor for item, tensor in zip(model.items, model.tensors, strict=True)}
+    stored |= {name: stored[source] for name, source in model.tied.items()}
+    quantize, main_dtype = model.quantize or quantize, dtype or model.dtype
+    blank = replace(model, dtype=main_dtype, quantize=quantize, items=[], tensors=[], tied={})
+    return _filled(blank, _with_int8_scales(model.blueprint, stored), dtype, adapters, False)
+
+
+def _filled(
+    model: Model,
+    tensors: dict[str, Tensor],
+    dtype: str | None,
+    adapters: Sequence[Adapter],
+    headers_only: bool,
+) -> Model:
+    blueprint, main_dtype, quantize, adapted = model.blueprint, model.dtype, model.quantize, tensors
+    for adapter in adapters:
+        adapted = adapter.apply(blueprint, adapted)
     for name, source in blueprint.tied.items():
         if same_values(adapted[name], adapted[source], thorough=not headers_only):
             model.tied[name] = source
@@ -139,7 +176,7 @@ def prepare(
             else:
                 model.tensors.append(cast(tensor, items[0].dtype, name))
     if quantize and Role.EXPERTS in blueprint.roles.values():
-        notes.append(
+        model.notes.append(
             f"int8 covers attention, dense MLPs and shared experts. The routed experts, most of "
             f"this model, are not quantized: they stay {NAMES[main_dtype]}."
         )
