@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 from shardprep import families
-from shardprep.axes import shape_of
+from shardprep.geometry.axes import shape_of
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 _FILE_BYTES = 2 * 10**9

@@ -10,7 +10,7 @@ import transformers
 from bench import models
 from bench.measure import SHARDPREP, print_table, size_of, timed
 from shardprep import families
-from shardprep.axes import shape_of
+from shardprep.geometry.axes import shape_of
 
 
 def headers_only(folder, layers):

@@ -6,8 +6,8 @@ The names in `__all__` are the public interface. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardprep.errors import ShardprepError, missing_extra
-from shardprep.version import VERSION as __version__
+from shardprep.base.errors import ShardprepError, missing_extra
+from shardprep.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from shardprep.commands.generate import generate

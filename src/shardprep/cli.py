@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import shardprep
-from shardprep.errors import ShardprepError, UsageError
+from shardprep.base.errors import ShardprepError, UsageError
 
 _model = click.option(
     "--model", required=True, metavar="MODEL", help="A Hub id, a model folder or a shard folder."
@@ -54,7 +54,7 @@ def commands() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def plan(as_json: bool, **options: Any) -> None:
     """Show which tp fits, without reading any weights."""
-    from shardprep.reports import plan_table
+    from shardprep.commands.reports import plan_table
 
     report = shardprep.plan(**options)
     click.echo(json.dumps(report, indent=2) if as_json else plan_table(report))
@@ -97,7 +97,7 @@ def split(**options: Any) -> None:
     """
     # Before numpy loads: under our threads, BLAS's own only compete for the cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from shardprep.reports import split_summary
+    from shardprep.commands.reports import split_summary
 
     click.echo(split_summary(shardprep.split(**options)))
 

@@ -21,9 +21,9 @@ import torch
 from safetensors.torch import save
 
 import shardprep
-from shardprep.folder.manifest import seal
-from shardprep.source.files import LocalFile
-from shardprep.source.weights_file import read_weights
+from shardprep.checkpoints.weights_file import read_weights
+from shardprep.shards.manifest import seal
+from shardprep.storage.files import LocalFile
 from support.models import save_model
 
 ODD_VALUES = [

@@ -17,7 +17,7 @@ from unittest import mock
 
 import psutil
 
-from support.processes import deepspeed_launcher, start, torchrun
+from support.processes import TESTS, deepspeed_launcher, start, torchrun
 
 ROUTES = ("checkpoint", "load")
 _TIMEOUT = 180
@@ -131,6 +131,7 @@ def share_the_gpu():
 
 def _serve(address):
     gc.disable()  # collections would slow the imports
+    sys.path += map(str, TESTS.glob("*/"))  # as pytest does, to import each test file by its name
     share_the_gpu()
     from shardprep import ShardprepError, Shards  # noqa: F401 (loads the runtime)
 

@@ -1,1 +1,1 @@
-"""One module for each command, holding the public function of the same name."""
+"""A module for each command, holding the public function of its name, and what they print."""

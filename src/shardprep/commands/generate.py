@@ -11,9 +11,9 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from shardprep.errors import ShardprepError, UsageError, explaining_os_errors, missing_extra
-from shardprep.folder.manifest import MANIFEST, read_manifest
-from shardprep.source.repository import StrPath, open_repository
+from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, missing_extra
+from shardprep.shards.manifest import MANIFEST, read_manifest
+from shardprep.storage.location import StrPath, open_repository
 
 
 @explaining_os_errors()

@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from shardprep.dtypes import NAMES
-from shardprep.errors import explaining_os_errors
-from shardprep.folder.layout import MERGED, part_name
-from shardprep.folder.manifest import MANIFEST, read_manifest
-from shardprep.json_files import dump_object
-from shardprep.messages import say
-from shardprep.planner import make_plan
+from shardprep.base.dtypes import NAMES
+from shardprep.base.errors import explaining_os_errors
+from shardprep.base.json_files import dump_object
+from shardprep.base.messages import say
+from shardprep.base.sizes import parse_size
+from shardprep.checkpoints.side_files import read_side_files
+from shardprep.geometry.plan import make_plan
+from shardprep.layouts.layout import MERGED, part_name
 from shardprep.prepare.model import output_config, prepare
-from shardprep.prepare.side_files import read_side_files
-from shardprep.sizes import parse_size
-from shardprep.source.repository import StrPath, local_path, open_repository
+from shardprep.shards.manifest import MANIFEST, read_manifest
+from shardprep.storage.location import StrPath, local_path, open_repository
 from shardprep.write.job import Job
 
 _INDEX = "model.safetensors.index.json"

@@ -5,15 +5,15 @@ from collections import Counter
 from math import ceil
 from typing import NamedTuple, TypedDict
 
-from shardprep.axes import Axes, cut_of
-from shardprep.cuts import pieces_of
-from shardprep.dtypes import NAMES, WIDTH, parse_dtype
-from shardprep.errors import explaining_os_errors
+from shardprep.base.dtypes import NAMES, WIDTH, parse_dtype
+from shardprep.base.errors import explaining_os_errors
+from shardprep.commands.gpus import hardware
 from shardprep.families.blueprint import Blueprint
-from shardprep.gpus import hardware
-from shardprep.planner import Item, check_tp, rank_bytes
+from shardprep.geometry.axes import Axes, cut_of
+from shardprep.geometry.cuts import pieces_of
+from shardprep.geometry.plan import Item, check_tp, rank_bytes
 from shardprep.prepare.model import Model, check_quantize, open_model, prepare, stored_as
-from shardprep.source.repository import StrPath
+from shardprep.storage.location import StrPath
 
 CONTEXT_BYTES = 10**9  # the CUDA context and NCCL's buffers
 ACTIVATION_SHARE = 0.05

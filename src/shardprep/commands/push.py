@@ -1,10 +1,10 @@
 """`shardprep push`."""
 
+from shardprep.base.errors import ShardprepError, explaining_os_errors
 from shardprep.commands.verify import verify
-from shardprep.errors import ShardprepError, explaining_os_errors
-from shardprep.folder.manifest import read_manifest
-from shardprep.hub.upload import Upload
-from shardprep.source.repository import Folder, StrPath, local_path
+from shardprep.publish.upload import Upload
+from shardprep.shards.manifest import read_manifest
+from shardprep.storage.location import Folder, StrPath, local_path
 
 
 @explaining_os_errors()

@@ -6,10 +6,17 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from shardprep.dtypes import parse_dtype
-from shardprep.errors import UsageError, explaining_os_errors, missing_extra
-from shardprep.folder.checksums import file_checksum
-from shardprep.folder.layout import (
+from shardprep.base.checksums import file_checksum
+from shardprep.base.dtypes import parse_dtype
+from shardprep.base.errors import UsageError, explaining_os_errors, missing_extra
+from shardprep.base.json_files import dump_object
+from shardprep.base.messages import say
+from shardprep.base.sizes import parse_size
+from shardprep.checkpoints.licence import read_licence
+from shardprep.checkpoints.side_files import read_side_files
+from shardprep.geometry.plan import Layout, check_tp, make_plan
+from shardprep.layouts.kernel_tensors import to_kernel_layout
+from shardprep.layouts.layout import (
     DEEPSPEED_JSON,
     DEFAULT,
     KERNEL,
@@ -17,11 +24,6 @@ from shardprep.folder.layout import (
     deepspeed_json,
     part_names,
 )
-from shardprep.folder.manifest import MANIFEST, FileRecord, Manifest, Step
-from shardprep.json_files import dump_object
-from shardprep.messages import say
-from shardprep.planner import Layout, check_tp, make_plan
-from shardprep.prepare.kernel_layout import to_kernel_layout
 from shardprep.prepare.model import (
     check_quantize,
     open_adapters,
@@ -29,11 +31,9 @@ from shardprep.prepare.model import (
     output_config,
     prepare,
 )
-from shardprep.prepare.side_files import read_side_files
-from shardprep.sizes import parse_size
-from shardprep.source.companions import has_tokenizer
-from shardprep.source.licence import read_licence
-from shardprep.source.repository import StrPath, local_path, open_repository
+from shardprep.shards.manifest import MANIFEST, FileRecord, Manifest, Step
+from shardprep.shards.side_files import has_tokenizer
+from shardprep.storage.location import StrPath, local_path, open_repository
 from shardprep.write.job import Job
 from shardprep.write.torch_parts import save_as_pt
 
@@ -89,7 +89,7 @@ def split(
     origin = previous.origin if previous else source.origin
     licence = previous.licence if previous else read_licence(source)
     if push is not None:
-        from shardprep.hub.upload import Upload
+        from shardprep.publish.upload import Upload
 
         Upload(push).check(origin, licence)
 

@@ -3,12 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from shardprep.errors import ShardprepError, UsageError, explaining_os_errors, some_of
-from shardprep.folder.layout import DEFAULT, part_names
-from shardprep.folder.manifest import MANIFEST, Manifest, Step, read_manifest
-from shardprep.folder.verification import bad_files
+from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, some_of
+from shardprep.layouts.kernel_tensors import to_kernel_layout
+from shardprep.layouts.layout import DEFAULT, part_names
 from shardprep.prepare.adapter import Adapter
-from shardprep.prepare.kernel_layout import to_kernel_layout
 from shardprep.prepare.model import (
     Model,
     open_adapters,
@@ -17,7 +15,9 @@ from shardprep.prepare.model import (
     prepare_again,
     recorded_commit,
 )
-from shardprep.source.repository import Repository, StrPath, open_repository
+from shardprep.shards.manifest import MANIFEST, Manifest, Step, read_manifest
+from shardprep.shards.verification import bad_files
+from shardprep.storage.location import Repository, StrPath, open_repository
 from shardprep.write.comparison import differing
 
 

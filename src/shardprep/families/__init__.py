@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardprep.axes import shape_of
-from shardprep.errors import ShardprepError
+from shardprep.base.errors import ShardprepError
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.config import Config, model_type_of
 from shardprep.families.llama_like import LlamaLike
@@ -15,6 +14,7 @@ from shardprep.families.rules import check_fields, check_model
 from shardprep.families.schema import known
 from shardprep.families.table import FAMILIES, MULTIMODAL, Multimodal
 from shardprep.families.tasks import blank_blueprint, head_shapes, unknown_class
+from shardprep.geometry.axes import shape_of
 
 SUPPORTED = sorted([*FAMILIES, *MULTIMODAL])
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shardprep.axes import Heads, KeyValue, Packed, Query
 from shardprep.families.blueprint import Attention, Blueprint, Role
 from shardprep.families.config import Config
+from shardprep.geometry.axes import Heads, KeyValue, Packed, Query
 
 Switch = bool | str  # fixed for the family, or the config key that decides
 

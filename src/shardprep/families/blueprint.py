@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from shardprep import limits
-from shardprep.axes import Axes, Axis, Even, Heads
-from shardprep.cuts import Shape
-from shardprep.errors import ShardprepError
+from shardprep.base import limits
+from shardprep.base.errors import ShardprepError
+from shardprep.geometry.axes import Axes, Axis, Even, Heads
+from shardprep.geometry.cuts import Shape
 
 _ACTIVATION_TENSORS: dict[str, dict[str, Shape]] = {
     "prelu": {"weight": (1,)},

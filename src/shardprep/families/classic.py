@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from shardprep.axes import Axis, Even, GroupedQkv, Heads, KeyValue, Packed, Query
-from shardprep.errors import ShardprepError
+from shardprep.base.errors import ShardprepError
 from shardprep.families.blueprint import Attention, Blueprint
 from shardprep.families.config import Config
+from shardprep.geometry.axes import Axis, Even, GroupedQkv, Heads, KeyValue, Packed, Query
 
 
 class _Decoder:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardprep.axes import Heads
-from shardprep.errors import ShardprepError
+from shardprep.base.errors import ShardprepError
 from shardprep.families.schema import Field, has_schema, schema_of
+from shardprep.geometry.axes import Heads
 
 RESTORE = "Correct it, or restore it from the original model."
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from shardprep.axes import Even, Packed
 from shardprep.families.attention import Switch, is_on
 from shardprep.families.blueprint import Blueprint, Role, Stack, Weight
 from shardprep.families.config import Config
+from shardprep.geometry.axes import Even, Packed
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardprep.errors import ShardprepError
+from shardprep.base.errors import ShardprepError
 from shardprep.families.config import RESTORE
 from shardprep.families.schema import known
 

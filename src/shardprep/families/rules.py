@@ -2,7 +2,7 @@
 
 import re
 
-from shardprep.errors import ShardprepError
+from shardprep.base.errors import ShardprepError
 from shardprep.families.attention import OLD_LAYER_KINDS
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.config import RESTORE, Config

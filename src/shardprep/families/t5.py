@@ -1,8 +1,8 @@
 """T5: an encoder and a decoder around one embedding."""
 
-from shardprep.axes import Even, Heads, Query
 from shardprep.families.blueprint import Attention, Blueprint, Role
 from shardprep.families.config import Config
+from shardprep.geometry.axes import Even, Heads, Query
 
 
 def t5_feed_forward(config: Config) -> tuple[bool, object]:

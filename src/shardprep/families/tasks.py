@@ -1,8 +1,8 @@
 """Which Auto class `architectures` asks for, and the head that it puts on the model."""
 
-from shardprep.cuts import Shape
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.config import Config
+from shardprep.geometry.cuts import Shape
 
 _GENERATORS = ("AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModelForCausalLM")
 _GENERATOR_ENDINGS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")

@@ -5,18 +5,18 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from shardprep import limits
-from shardprep.dtypes import FLOATS
-from shardprep.errors import ShardprepError, some_of
+from shardprep.base import limits
+from shardprep.base.dtypes import FLOATS
+from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.json_files import parse_object
+from shardprep.checkpoints.weights_file import read_weights
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.names import bare
-from shardprep.json_files import parse_object
 from shardprep.prepare.matching import check_fit
-from shardprep.source.files import LocalFile
-from shardprep.source.repository import Repository
-from shardprep.source.weights_file import read_weights
-from shardprep.tensor import Tensor
-from shardprep.views.lora import WithLora
+from shardprep.storage.files import LocalFile
+from shardprep.storage.location import Repository
+from shardprep.tensors.lora import WithLora
+from shardprep.tensors.tensor import Tensor
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from shardprep import limits
-from shardprep.axes import Even, shape_of
-from shardprep.cuts import Shape
-from shardprep.dtypes import FLOATS, Array, as_bits
-from shardprep.errors import ShardprepError, some_of
+from shardprep.base import limits
+from shardprep.base.dtypes import FLOATS, Array, as_bits
+from shardprep.base.errors import ShardprepError, some_of
 from shardprep.families.blueprint import Blueprint, Weight
 from shardprep.families.names import bare, is_stale_buffer
-from shardprep.tensor import Tensor
-from shardprep.views.cast import cast
-from shardprep.views.rows import Joined, row_range
-from shardprep.views.transposed import Transposed
+from shardprep.geometry.axes import Even, shape_of
+from shardprep.geometry.cuts import Shape
+from shardprep.tensors.cast import cast
+from shardprep.tensors.rows import Joined, row_range
+from shardprep.tensors.tensor import Tensor
+from shardprep.tensors.transposed import Transposed
 
 _EXPERT_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 

@@ -9,35 +9,36 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
-from shardprep import families, limits
-from shardprep.axes import shape_of
-from shardprep.dtypes import CODES, NAMES, WIDTH
-from shardprep.errors import ShardprepError, UsageError, some_of
-from shardprep.families.blueprint import Blueprint, Role
-from shardprep.families.first_release import was_understood
-from shardprep.families.generation import GENERATION_FILE, check_generation
-from shardprep.folder.manifest import MANIFEST, Manifest, read_manifest
-from shardprep.json_files import parse_object
-from shardprep.planner import Item
-from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
-from shardprep.prepare.adapter import Adapter
-from shardprep.prepare.dequantize import check_method, dequantize, quantization_of
-from shardprep.prepare.matching import Described, match, same_values
-from shardprep.prepare.partial import advice_on_mismatch, model_stored
-from shardprep.sizes import format_size
-from shardprep.source.checkpoint import (
+from shardprep import families
+from shardprep.base import limits
+from shardprep.base.dtypes import CODES, NAMES, WIDTH
+from shardprep.base.errors import ShardprepError, UsageError, some_of
+from shardprep.base.json_files import parse_object
+from shardprep.base.sizes import format_size
+from shardprep.checkpoints.checkpoint import (
     ADAPTER_ADVICE,
     Checkpoint,
     has_only_a_config,
     read_checkpoint,
     read_config,
 )
-from shardprep.source.files import File
-from shardprep.source.repository import Origin, Repository, StrPath, open_repository
-from shardprep.source.shard_folder import read_shard_folder
-from shardprep.tensor import Tensor
-from shardprep.views import int8
-from shardprep.views.cast import cast
+from shardprep.checkpoints.shard_folder import read_shard_folder
+from shardprep.encodings import int8
+from shardprep.encodings.recognition import check_method, dequantize, quantization_of
+from shardprep.families.blueprint import Blueprint, Role
+from shardprep.families.first_release import was_understood
+from shardprep.families.generation import GENERATION_FILE, check_generation
+from shardprep.geometry.axes import shape_of
+from shardprep.geometry.plan import Item
+from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
+from shardprep.prepare.adapter import Adapter
+from shardprep.prepare.matching import Described, match, same_values
+from shardprep.prepare.partial import advice_on_mismatch, model_stored
+from shardprep.shards.manifest import MANIFEST, Manifest, read_manifest
+from shardprep.storage.files import File
+from shardprep.storage.location import Origin, Repository, StrPath, open_repository
+from shardprep.tensors.cast import cast
+from shardprep.tensors.tensor import Tensor
 
 
 @dataclass

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardprep.errors import ShardprepError
-from shardprep.messages import say
+from shardprep.base.errors import ShardprepError
+from shardprep.base.messages import say
 
 # Most families give the first, or map their own name to it. BLOOM and T5 have no limit.
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")

@@ -9,22 +9,23 @@ import torch.distributed as dist
 import transformers
 
 from shardprep import families
-from shardprep.dtypes import NAMES, parse_dtype
-from shardprep.errors import ShardprepError
-from shardprep.folder.layout import DEEPSPEED_JSON, RECEIVER
-from shardprep.messages import say
-from shardprep.runtime.memory import check_room, free_memory
-from shardprep.runtime.rank_files import find_rank_files
-from shardprep.runtime.reader import Reader
-from shardprep.runtime.receiver import INJECTION_POLICY, Receiver
-from shardprep.runtime.replica import keep_in_step
-from shardprep.runtime.skeleton import build_skeleton
-from shardprep.runtime.slots import TORCH_TYPES, make_slots
-from shardprep.runtime.surgery import cut_model, model_options
-from shardprep.runtime.world import join
-from shardprep.source.checkpoint import read_config
-from shardprep.source.companions import has_tokenizer
-from shardprep.source.repository import StrPath
+from shardprep.base.dtypes import NAMES, parse_dtype
+from shardprep.base.errors import ShardprepError
+from shardprep.base.messages import say
+from shardprep.checkpoints.checkpoint import read_config
+from shardprep.layouts.layout import DEEPSPEED_JSON, RECEIVER
+from shardprep.runtime.loading.rank_files import find_rank_files
+from shardprep.runtime.loading.reader import Reader
+from shardprep.runtime.loading.receiver import INJECTION_POLICY, Receiver
+from shardprep.runtime.loading.room import check_room
+from shardprep.runtime.loading.slots import TORCH_TYPES, make_slots
+from shardprep.runtime.lockstep.replica import keep_in_step
+from shardprep.runtime.model.skeleton import build_skeleton
+from shardprep.runtime.model.surgery import cut_model, model_options
+from shardprep.runtime.ranks.memory import free_memory
+from shardprep.runtime.ranks.world import join
+from shardprep.shards.side_files import has_tokenizer
+from shardprep.storage.location import StrPath
 
 
 class Shards:

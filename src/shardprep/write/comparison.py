@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from shardprep.folder.checksums import tensor_checksum
-from shardprep.folder.manifest import Manifest
-from shardprep.tensor import Tensor
+from shardprep.base.checksums import tensor_checksum
+from shardprep.shards.manifest import Manifest
+from shardprep.tensors.tensor import Tensor
 from shardprep.write.stream import Hashes, Sink, stream
 
 

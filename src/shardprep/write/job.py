@@ -7,18 +7,18 @@ from pathlib import Path
 
 import xxhash
 
-from shardprep.errors import ShardprepError
-from shardprep.folder.checksums import file_checksum
-from shardprep.folder.layout import part_names
-from shardprep.folder.manifest import FileRecord
-from shardprep.folder.verification import bad_files
-from shardprep.messages import say
-from shardprep.planner import Plan
-from shardprep.source.files import File
-from shardprep.source.repository import Folder
-from shardprep.tensor import Tensor
+from shardprep.base.checksums import file_checksum
+from shardprep.base.errors import ShardprepError
+from shardprep.base.messages import say
+from shardprep.geometry.plan import Plan
+from shardprep.layouts.layout import part_names
+from shardprep.shards.manifest import FileRecord
+from shardprep.shards.verification import bad_files
+from shardprep.storage.files import File
+from shardprep.storage.local.durable import write_atomically
+from shardprep.storage.location import Folder
+from shardprep.tensors.tensor import Tensor
 from shardprep.write.comparison import differing
-from shardprep.write.durable import write_atomically
 from shardprep.write.journal import Claim
 from shardprep.write.output import Output, locked_output
 from shardprep.write.parts import PartWriter

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardprep import limits
-from shardprep.folder.checksums import block_hash
-from shardprep.folder.manifest import JOURNAL
-from shardprep.source.repository import is_inside
-from shardprep.version import VERSION
-from shardprep.write.durable import write_atomically
+from shardprep.base import limits
+from shardprep.base.checksums import block_hash
+from shardprep.base.version import VERSION
+from shardprep.shards.manifest import JOURNAL
+from shardprep.storage.local.durable import write_atomically
+from shardprep.storage.location import is_inside
 from shardprep.write.stream import Hashes
 
 

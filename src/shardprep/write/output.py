@@ -8,16 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shardprep.errors import ShardprepError, some_of
-from shardprep.folder.checksums import file_checksum
-from shardprep.folder.layout import is_part_name
-from shardprep.folder.manifest import JOURNAL, MANIFEST, Manifest, read_manifest
-from shardprep.messages import say
-from shardprep.sizes import format_size
-from shardprep.source.companions import is_companion
-from shardprep.source.files import LocalFile
-from shardprep.source.repository import Folder
-from shardprep.write.durable import TEMPORARY, sync, write_atomically
+from shardprep.base.checksums import file_checksum
+from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.messages import say
+from shardprep.base.sizes import format_size
+from shardprep.layouts.layout import is_part_name
+from shardprep.shards.manifest import JOURNAL, MANIFEST, Manifest, read_manifest
+from shardprep.shards.side_files import is_companion
+from shardprep.storage.files import LocalFile
+from shardprep.storage.local.durable import TEMPORARY, sync, write_atomically
+from shardprep.storage.location import Folder
 from shardprep.write.journal import Claim, Journal
 
 _CLUTTER = re.compile(rf"\..*|lost\+found|Thumbs\.db|desktop\.ini|{re.escape(TEMPORARY)}")

@@ -9,18 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from shardprep.folder.checks import hash_share, piece_bounds
-from shardprep.folder.checksums import DIGEST_BYTES, part_digest
-from shardprep.folder.layout import lay_out_part, part_name
-from shardprep.folder.manifest import FileRecord
-from shardprep.planner import Plan
-from shardprep.source.files import LocalFile
-from shardprep.tensor import Tensor
-from shardprep.views.transposed import SPILL_FOLDER
-from shardprep.write.durable import start_flushing, sync, write_at
+from shardprep.base.checksums import DIGEST_BYTES, part_digest
+from shardprep.base.workers import Workers, thread_count
+from shardprep.geometry.plan import Plan
+from shardprep.layouts.layout import lay_out_part, part_name
+from shardprep.shards.checks import hash_share, piece_bounds
+from shardprep.shards.manifest import FileRecord
+from shardprep.storage.files import LocalFile
+from shardprep.storage.local.durable import start_flushing, sync, write_at
+from shardprep.tensors.tensor import Tensor
+from shardprep.tensors.transposed import SPILL_FOLDER
 from shardprep.write.journal import Claim, Journal
 from shardprep.write.stream import Hashes, Put, Sink, stream
-from shardprep.write.workers import Workers, thread_count
 
 FLUSH_EVERY = 2**27  # bytes: the disk works while the threads do
 MOST_AT_RISK = 900_000_000  # writers wait here, so a crash never costs a gigabyte

@@ -7,13 +7,13 @@ from itertools import accumulate
 
 import numpy as np
 
-from shardprep.dtypes import WIDTH, Array, raw_bytes
-from shardprep.folder.checksums import block_hash, tensor_checksum
-from shardprep.messages import byte_progress
-from shardprep.planner import Plan
-from shardprep.source.files import LONGEST_SKIP, Extent
-from shardprep.tensor import Tensor
-from shardprep.write.workers import Workers, thread_count
+from shardprep.base.checksums import block_hash, tensor_checksum
+from shardprep.base.dtypes import WIDTH, Array, raw_bytes
+from shardprep.base.messages import byte_progress
+from shardprep.base.workers import Workers, thread_count
+from shardprep.geometry.plan import Plan
+from shardprep.storage.files import LONGEST_SKIP, Extent
+from shardprep.tensors.tensor import Tensor
 
 # For one entry: a function from rank, byte offset in the rank's share and data, to nothing.
 Put = Callable[[int, int, memoryview], None]

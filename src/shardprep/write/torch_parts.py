@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from shardprep.folder.checks import record_of
-from shardprep.folder.manifest import FileRecord
-from shardprep.write.durable import sync
+from shardprep.shards.checks import record_of
+from shardprep.shards.manifest import FileRecord
+from shardprep.storage.local.durable import sync
 
 
 def save_as_pt(source: Path, target: Path) -> FileRecord:

@@ -1,0 +1,1 @@
+"""What every package needs: errors, limits, dtypes, JSON, checksums, messages and threads."""

@@ -1,0 +1,1 @@
+"""Finds a source's tensors: in safetensors or torch files, or in a shard folder."""

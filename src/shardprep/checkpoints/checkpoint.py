@@ -1,0 +1,127 @@
+"""Finds the config and weights that `from_pretrained` would read, or says what is there instead."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
+from typing import Any
+
+from shardprep.base import limits
+from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.json_files import parse_object
+from shardprep.checkpoints.weights_file import GGUF_ADVICE, read_weights
+from shardprep.shards.manifest import JOURNAL, Manifest
+from shardprep.storage.files import File, damaged, too_large
+from shardprep.storage.location import Repository, is_inside
+from shardprep.tensors.tensor import Tensor
+
+_WEIGHTS_IN_ORDER = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_ADVICE = (
+    "It is a PEFT adapter, not a whole model. Give its base model as --model and this as --adapter."
+)
+_OTHER_KINDS = {
+    (JOURNAL,): "It is an unfinished shardprep folder. Run the command that began it again.",
+    ("rank-00*",): "Its shardprep.json is missing. Finish the split, copy or push that made it.",
+    ("adapter_config.json",): ADAPTER_ADVICE,
+    ("*.gguf",): GGUF_ADVICE,
+    ("zero_to_fp32.py", "global_step*", "*zero_pp_rank_*"): (
+        "It is a DeepSpeed ZeRO training checkpoint. Run its zero_to_fp32.py first, and put the "
+        "result beside the model's config.json."
+    ),
+    ("latest_checkpointed_iteration.txt", "mp_rank_*", "iter_0*"): (
+        "It is a Megatron training checkpoint. Convert it to the transformers format first."
+    ),
+    ("consolidated*",): (
+        "It is in the publisher's own format. Use the transformers version of the model."
+    ),
+    ("checkpoint-*",): "It is a Trainer's output folder. Give one of its checkpoint-N folders.",
+}
+
+
+@dataclass
+class Checkpoint:
+    tensors: dict[str, Tensor]
+    files: list[File]
+    manifest: Manifest | None = None  # set when the source is a shard folder
+    unindexed: list[str] = field(default_factory=list)  # weight files that the index leaves out
+
+
+def read_config(repository: Repository) -> dict[str, Any]:
+    if not repository.has("config.json"):
+        raise _not_a_checkpoint(repository, "config.json")
+    data = repository.read("config.json", limits.CONFIG_BYTES)
+    return parse_object(data, f"{repository.label}/config.json", "Correct it, or copy it again.")
+
+
+def weights_entry(repository: Repository, config: dict[str, Any]) -> str | None:
+    """The weights file or index that is read first."""
+    named = repository.chosen_file or config.get("transformers_weights")
+    return next(filter(repository.has, [named] if named else _WEIGHTS_IN_ORDER), None)
+
+
+def read_checkpoint(repository: Repository, config: dict[str, Any]) -> Checkpoint:
+    entry = weights_entry(repository, config)
+    if entry is None:
+        raise _not_a_checkpoint(repository, "weights (model.safetensors or pytorch_model.bin)")
+    names = _indexed_files(repository, entry) if entry.endswith(".index.json") else [entry]
+    found = Checkpoint({}, [repository.file(name) for name in names])
+    with ThreadPoolExecutor(1 if repository.folder else 8) as pool:
+        for tensors in pool.map(read_weights, found.files):
+            found.tensors.update(tensors)
+            if len(found.tensors) > limits.TENSORS:
+                raise too_large(repository.label, "its count of tensors", limits.TENSORS)
+    pattern = "*-of-*." + names[0].rpartition(".")[2]
+    beside = (name for name in repository.names() if "/" not in name)
+    found.unindexed = [name for name in beside if fnmatch(name, pattern) and name not in names]
+    return found
+
+
+def _indexed_files(repository: Repository, index_name: str) -> list[str]:
+    where = f"{repository.label}/{index_name}"
+    data = repository.read(index_name, limits.JSON_BYTES)
+    weight_map = parse_object(data, where, most_values=limits.INDEX_VALUES).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise damaged(where, "it has no weight_map")
+    if len(weight_map) > limits.TENSORS:
+        raise too_large(where, "its count of tensors", limits.TENSORS)
+    if not all(isinstance(name, str) and len(name) < 4096 for name in weight_map.values()):
+        raise damaged(where, "its weight_map holds something other than file names")
+    names = sorted({name.removeprefix("./") for name in weight_map.values()})
+    if len(names) > limits.WEIGHT_FILES:
+        raise too_large(where, "its count of files", limits.WEIGHT_FILES)
+    if outside := [name for name in names if not is_inside(name)]:
+        raise ShardprepError(
+            f"{where} names {some_of(outside)}, outside its folder. Put the files beside the "
+            "index, and list them by name alone."
+        )
+    if missing := [name for name in names if not repository.has(name)]:
+        raise ShardprepError(
+            f"{repository.label} lacks {some_of(missing)}, which {index_name} lists. "
+            "Download or copy the missing files."
+        )
+    return names
+
+
+def has_only_a_config(repository: Repository, config: dict[str, Any]) -> bool:
+    """No weights, not even in a form that would be refused."""
+    return weights_entry(repository, config) is None and not _other_kind(repository, "weights")
+
+
+def _other_kind(repository: Repository, lacking: str) -> str | None:
+    names = [name.partition("/")[0] for name in repository.names()]
+    for patterns, advice in _OTHER_KINDS.items():
+        if any(fnmatch(name, pattern) for name in names for pattern in patterns):
+            return advice
+    if any(fnmatch(name, "*-of-*") for name in names) and lacking != "config.json":
+        return "Its index file (model.safetensors.index.json) is missing. Download or copy it."
+    return None
+
+
+def _not_a_checkpoint(repository: Repository, lacking: str) -> ShardprepError:
+    usual = "Give the folder that save_pretrained wrote, with all its files."
+    advice = repository.missing_advice or _other_kind(repository, lacking) or usual
+    return ShardprepError(f"{repository.label} has no {lacking}. {advice}")

@@ -1,0 +1,45 @@
+"""The header of a safetensors file. The library can't read a slice without the whole tensor."""
+
+from typing import Any
+
+from shardprep.base import limits
+from shardprep.base.dtypes import WIDTH
+from shardprep.base.errors import ShardprepError
+from shardprep.base.json_files import is_count, parse_object
+from shardprep.storage.files import File, damaged, too_large, truncated
+from shardprep.tensors.stored import Stored, is_shape
+from shardprep.tensors.tensor import Tensor
+
+
+def read_safetensors(file: File, header_size: int) -> dict[str, Tensor]:
+    if header_size > limits.HEADER_BYTES:
+        raise too_large(file.name, "its header's size", limits.HEADER_BYTES)
+    header = parse_object(file.read(8, header_size), f"The header of {file.name}")
+    header.pop("__metadata__", None)
+    end = 8 + header_size
+    tensors = {name: _tensor(file, end, name, entry) for name, entry in header.items()}
+    for start, stop in sorted(tensor.extent[1:] for tensor in tensors.values()):
+        if start != end:
+            raise damaged(file.name, "its tensors overlap or leave a gap")
+        end = stop
+    if end > file.size:
+        raise truncated(file.name)
+    if end < file.size:
+        raise damaged(file.name, "it has bytes after its last tensor")
+    return dict(tensors)
+
+
+def _tensor(file: File, data_start: int, name: str, entry: Any) -> Stored:
+    match entry:
+        case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, stop]} if (
+            is_shape(shape) and is_count(start) and is_count(stop)
+        ):
+            if dtype not in WIDTH:
+                raise ShardprepError(
+                    f"{name:.200} in {file.name} has type {dtype:.20}, which shardprep cannot "
+                    "read. Use a copy of the model in float16, bfloat16 or float32."
+                )
+            tensor = Stored(dtype, tuple(shape), file, data_start + start)
+            if tensor.nbytes == stop - start:
+                return tensor
+    raise damaged(file.name, f"its entry for {name:.200} makes no sense")

@@ -1,0 +1,183 @@
+"""Reads the pickles in a torch checkpoint as data.
+
+`pickle.Unpickler` with an allow-list would run no code either, but a few bytes can make it
+allocate gigabytes or overflow the stack. This interprets the opcodes that torch writes, calls
+nothing a file names, and takes at most a fixed number of steps.
+"""
+
+import pickletools
+from dataclasses import dataclass
+from typing import IO, Any
+
+from shardprep.base import limits
+from shardprep.base.errors import ShardprepError
+from shardprep.base.json_files import is_count
+from shardprep.geometry.cuts import Shape
+from shardprep.storage.files import damaged, too_large
+from shardprep.tensors.stored import is_shape
+
+_ELEMENT_TYPES = {
+    "F64": ("DoubleStorage", "float64"),
+    "F32": ("FloatStorage", "float32"),
+    "F16": ("HalfStorage", "float16"),
+    "BF16": ("BFloat16Storage", "bfloat16"),
+    "I64": ("LongStorage", "int64"),
+    "I32": ("IntStorage", "int32"),
+    "I16": ("ShortStorage", "int16"),
+    "I8": ("CharStorage", "int8"),
+    "U8": ("ByteStorage", "uint8", "storage.UntypedStorage"),
+    "BOOL": ("BoolStorage", "bool"),
+    "F8_E4M3": ("float8_e4m3fn",),
+    "F8_E5M2": ("float8_e5m2",),
+}
+_DTYPES = {f"torch.{name}": code for code, names in _ELEMENT_TYPES.items() for name in names}
+_REBUILD = "torch._utils._rebuild_"
+_WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
+_TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter")
+_ALLOWED = {
+    *_DTYPES,
+    "collections.OrderedDict",
+    *(_REBUILD + kind for kind in ("tensor_v2", "tensor_v3", "parameter", "parameter_with_state")),
+    *(_WITH_ATTRIBUTES, *_TENSOR_CLASSES),
+}
+_LITERALS = {
+    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "NONE"),
+    *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
+}
+_TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+
+
+@dataclass(frozen=True)
+class Storage:
+    key: str
+    dtype: str
+    count: int
+
+
+@dataclass(frozen=True)
+class SavedTensor:
+    storage: Storage
+    dtype: str
+    offset: int
+    shape: Shape
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class _Global:
+    name: str
+
+
+class PickleReader:
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self._stream, self._name = stream, name
+        self._steps = 0
+        self.storages: dict[str, Storage] = {}
+
+    def load(self) -> Any:
+        """The next pickle in the stream."""
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+        try:
+            for opcode, argument, _ in pickletools.genops(self._stream):
+                self._steps += 1
+                if self._steps > limits.PICKLE_STEPS:
+                    raise too_large(self._name, "its pickle's length in steps", limits.PICKLE_STEPS)
+                self._step(opcode.name, argument)
+            return self._stack.pop()
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, Warning):
+            raise damaged(self._name, "its pickle is not a state dict that torch wrote") from None
+
+    def _step(self, opcode: str, argument: Any) -> None:
+        stack = self._stack
+        match opcode:
+            case _ if opcode in _LITERALS:
+                stack.append(argument)
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(self._memo[argument])
+            case "MARK":
+                self._marks.append(len(stack))
+            case "TUPLE":
+                stack.append(tuple(self._pop_from(self._marks.pop())))
+            case _ if opcode in _TUPLES:
+                stack.append(tuple(self._pop_from(len(stack) - _TUPLES[opcode])))
+            case "NEWTRUE" | "NEWFALSE":
+                stack.append(opcode == "NEWTRUE")
+            case "EMPTY_DICT" | "EMPTY_LIST":
+                stack.append({} if opcode == "EMPTY_DICT" else [])
+            case "APPEND" | "APPENDS":
+                items = self._pop_from(-1 if opcode == "APPEND" else self._marks.pop())
+                stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = self._pop_from(-2 if opcode == "SETITEM" else self._marks.pop())
+                # Hashing a nested tuple can take exponential time, and only names matter.
+                pairs = zip(items[::2], items[1::2], strict=True)
+                stack[-1].update({key: value for key, value in pairs if isinstance(key, str)})
+            case "GLOBAL":
+                stack.append(self._global(argument.replace(" ", ".")))
+            case "STACK_GLOBAL":
+                stack.append(self._global(".".join(self._pop_from(-2))))
+            case "REDUCE":
+                stack.append(_call(*self._pop_from(-2)))
+            case "BINPERSID":
+                stack.append(self._storage(stack.pop()))
+            case "BUILD":
+                stack.pop()  # a state dict's `_metadata`
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case "INST":
+                raise self._refusal(argument)
+            case _:
+                raise ValueError(opcode)
+
+    def _pop_from(self, index: int) -> list[Any]:
+        items = self._stack[index:]
+        del self._stack[index:]
+        return items
+
+    def _global(self, name: str) -> _Global:
+        if (name := name.replace("torch.cuda.", "torch.")) not in _ALLOWED:
+            raise self._refusal(name)
+        return _Global(name)
+
+    def _refusal(self, name: str) -> ShardprepError:
+        return ShardprepError(
+            f"{self._name} asks to run {name:.100}, and shardprep never runs a checkpoint's code. "
+            "If you trust the file, load it yourself and save it with save_pretrained."
+        )
+
+    def _storage(self, reference: Any) -> Storage:
+        match reference:
+            case ("storage", _Global(kind), str(key), _, count, *view) if is_count(count):
+                storage = Storage(key, _DTYPES[kind], count)
+                if not any(view) and self.storages.setdefault(key, storage) == storage:
+                    return storage
+        raise ValueError("storage")
+
+
+def _call(function: Any, arguments: Any) -> Any:
+    match function.name.removeprefix(_REBUILD), arguments:
+        case "collections.OrderedDict", ():
+            return {}
+        # transformers marks the tensors that it loads, and torch saves such attributes with them.
+        case "parameter" | "parameter_with_state", (SavedTensor() as tensor, _, _, *_):
+            return tensor
+        case name, (_Global(inner) as rebuild, _Global(kind), view, _) if (
+            name == _WITH_ATTRIBUTES and inner.startswith(_REBUILD) and kind in _TENSOR_CLASSES
+        ):
+            return _call(rebuild, view)
+        # A further argument would be metadata such as a lazy negation, which changes the values.
+        case "tensor_v2", (Storage() as storage, offset, shape, strides, _, _):
+            dtype = storage.dtype
+        case "tensor_v3", (Storage() as storage, offset, shape, strides, _, _, _Global(name)):
+            dtype = _DTYPES[name]
+        case _:
+            raise ValueError("call")
+    if not (is_count(offset) and is_shape(shape) and len(strides) == len(shape)):
+        raise ValueError("view")
+    if not all(is_count(stride) for stride in strides):
+        raise ValueError("strides")
+    return SavedTensor(storage, dtype, offset, tuple(shape), tuple(strides))

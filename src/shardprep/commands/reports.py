@@ -1,0 +1,91 @@
+"""What the commands print."""
+
+import shlex
+import textwrap
+from pathlib import Path
+
+from shardprep.base.dtypes import NAMES
+from shardprep.base.errors import printable
+from shardprep.base.sizes import format_size
+from shardprep.commands.plan import Report, TensorKind
+from shardprep.layouts.layout import DEFAULT
+from shardprep.layouts.snippets import launch_line, loading_script
+from shardprep.shards.manifest import read_manifest
+from shardprep.storage.location import Folder
+
+
+def split_summary(folder: Path) -> str:
+    manifest = read_manifest(Folder(folder))
+    plan, shares = manifest.plan, manifest.plan.rank_bytes()
+    lines = [
+        f"{folder}: tp={plan.tp}, {_precision(NAMES[manifest.dtype], manifest.quantize)}, "
+        f"{format_size(sum(shares))} in all, {format_size(max(shares))} on the fullest rank.",
+        "",
+        f"Put this in script.py. {launch_line(manifest)}",
+        "",
+        textwrap.indent(loading_script(manifest, str(folder)), "    "),
+    ]
+    if plan.layout is DEFAULT:
+        lines.append(f"Or try it now: shardprep generate {shlex.quote(str(folder))} --prompt Hello")
+    return printable("\n".join(lines))
+
+
+def plan_table(report: Report) -> str:
+    gpus, largest = report["gpus"], report["largest_tp"]
+    rows = [["tp", "weights per rank", "KV cache per token", "disk"]]
+    rows[0] += ["fits", "replicas", "context tokens"] if gpus else []
+    for option in report["options"]:
+        tp = option["tp"]
+        usual = tp <= 8 or largest % tp == 0 or tp in (gpus, report["recommended_tp"])
+        if usual or len(report["options"]) == 1:
+            sizes = option["rank_bytes"], option["kv_bytes_per_token"], option["disk_bytes"]
+            rows.append([str(tp), *map(format_size, sizes)])
+            if option["fits"]:
+                rows[-1] += ["yes", str(option["replicas"]), f"{option['context_tokens']:,}"]
+            elif gpus:
+                rows[-1] += ["too few GPUs" if tp > gpus else "no", "", ""]
+    lines = [
+        f"{report['model']}: {report['model_type']}, {format_size(report['weight_bytes'])} in "
+        f"{_precision(report['dtype'], report['quantize'])}. Any tp from 1 to {largest} works.",
+        "",
+        _table(rows),
+        "",
+        _verdict(report),
+        *report["notes"],
+    ]
+    if report["tensors"]:
+        header = ["tensor", "count", "dtype", "shape", "cut"]
+        lines += ["", _table([header, *map(_tensor_row, report["tensors"])], left=(0, 2, 3, 4))]
+    return printable("\n".join(lines))
+
+
+def _precision(dtype: str, quantize: str | None) -> str:
+    return f"{dtype} with {quantize} linears" if quantize else dtype
+
+
+def _verdict(report: Report) -> str:
+    if not (report["gpu_bytes"] and report["headroom_bytes"]):
+        return "To see what fits, add --gpus and --gpu-memory."
+    hardware = (
+        f"On {report['gpus']} x {format_size(report['gpu_bytes'])}, keeping "
+        f"{format_size(report['headroom_bytes'])} of each for the CUDA context and activations"
+    )
+    if report["recommended_tp"]:
+        return f"{hardware}: use --tp {report['recommended_tp']}."
+    return f"{hardware}: it does not fit. Try {' or '.join(report['cures'])}."
+
+
+def _tensor_row(kind: TensorKind) -> list[str]:
+    cut = "copied"
+    if sizes := kind["rank_sizes"]:
+        each = f"{sizes[0]} each" if len(set(sizes)) == 1 else ", ".join(map(str, sizes))
+        cut = f"axis {kind['axis']}: {each}"
+    return [kind["name"], str(kind["count"]), kind["dtype"], str(kind["shape"]), cut]
+
+
+def _table(rows: list[list[str]], left: tuple[int, ...] = ()) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(f"{c:{'<' if i in left else '>'}{widths[i]}}" for i, c in enumerate(row)).rstrip()
+        for row in rows
+    )

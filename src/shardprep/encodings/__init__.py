@@ -1,0 +1,1 @@
+"""How a logical weight is stored."""

@@ -1,0 +1,1 @@
+"""Axes, cuts and the plan: which indices go to which rank. No I/O."""

@@ -1,0 +1,160 @@
+"""Kinds of axis that can be cut, each with its rule for dealing indices out to ranks."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+
+from shardprep.geometry.cuts import Cut, Ranges, Shape
+
+
+def deal(count: int, hands: int, hand: int) -> tuple[int, int]:
+    """One hand's [start, stop) of `count` items. The first hands take the remainder."""
+    each, extra = divmod(count, hands)
+    start = hand * each + min(hand, extra)
+    return start, start + each + (hand < extra)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Query heads in equal groups, each group sharing one key/value head."""
+
+    query: int
+    key_value: int
+
+    def of_rank(self, rank: int, tp: int) -> tuple[range, range]:
+        """The rank's query heads and key/value heads.
+
+        transformers needs one group size on a rank. So ranks get whole groups while there are
+        enough; past that, several ranks share a group and divide its query heads.
+        """
+        size = self.query // self.key_value
+        if tp <= self.key_value:
+            first, stop = deal(self.key_value, tp, rank)
+            return range(first * size, stop * size), range(first, stop)
+        for group in range(self.key_value):
+            ranks = range(*deal(tp, self.key_value, group))
+            if rank in ranks:
+                first, stop = deal(size, len(ranks), rank - ranks.start)
+                return range(group * size + first, group * size + stop), range(group, group + 1)
+        raise ValueError(f"rank {rank} is outside tp={tp}")
+
+
+class Axis(ABC):
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def ranges(self, rank: int, tp: int) -> Ranges: ...
+
+
+@dataclass(frozen=True)
+class Even(Axis):
+    """Independent channels or tokens, each `width` indices wide."""
+
+    count: int
+    width: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.count * self.width
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        # GPU matrix kernels want multiples of 8, and better 64 where that unbalances little.
+        if self.count % (8 * tp) and self.count >= 64 * 32 * tp:
+            grain = 64
+        else:
+            grain = 8 if self.count >= 8 * tp else 1
+        start, stop = (grain * at for at in deal(self.count // grain, tp, rank))
+        return ((start * self.width, (self.count if rank == tp - 1 else stop) * self.width),)
+
+
+@dataclass(frozen=True)
+class Query(Axis):
+    heads: Heads
+    width: int
+
+    @property
+    def size(self) -> int:
+        return self.heads.query * self.width
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        mine, _ = self.heads.of_rank(rank, tp)
+        return ((mine.start * self.width, mine.stop * self.width),)
+
+
+@dataclass(frozen=True)
+class KeyValue(Axis):
+    heads: Heads
+    width: int
+
+    @property
+    def size(self) -> int:
+        return self.heads.key_value * self.width
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        _, mine = self.heads.of_rank(rank, tp)
+        return ((mine.start * self.width, mine.stop * self.width),)
+
+
+@dataclass(frozen=True)
+class GroupedQkv(Axis):
+    """Group after group, each its query heads, then its key head, then its value head."""
+
+    heads: Heads
+    width: int
+
+    @property
+    def size(self) -> int:
+        return (self.heads.query + 2 * self.heads.key_value) * self.width
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        query, groups = self.heads.of_rank(rank, tp)
+        size = self.heads.query // self.heads.key_value
+        end = groups.stop * (size + 2)
+        spans = (query.start + 2 * groups.start, query.stop + 2 * (groups.stop - 1)), (end - 2, end)
+        return tuple((start * self.width, stop * self.width) for start, stop in spans)
+
+
+@dataclass(frozen=True)
+class Packed(Axis):
+    """Several axes end to end, as in a fused QKV or gate/up projection."""
+
+    segments: tuple[Axis, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(segment.size for segment in self.segments)
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        ranges, base = [], 0
+        for segment in self.segments:
+            ranges += [(base + start, base + stop) for start, stop in segment.ranges(rank, tp)]
+            base += segment.size
+        return tuple(ranges)
+
+
+Axes = tuple[int | Axis, ...]  # a shape in which at most one axis is cut
+
+
+@lru_cache(maxsize=4096)
+def shape_of(axes: Axes) -> Shape:
+    return tuple(axis if isinstance(axis, int) else axis.size for axis in axes)
+
+
+@lru_cache(maxsize=4096)
+def cut_of(axes: Axes, tp: int) -> Cut | None:
+    for index, axis in enumerate(axes):
+        if isinstance(axis, Axis):
+            return Cut(index, tuple(_joined(axis.ranges(rank, tp)) for rank in range(tp)))
+    return None
+
+
+def _joined(ranges: Ranges) -> Ranges:
+    joined: list[tuple[int, int]] = []
+    for start, stop in ranges:
+        if joined and joined[-1][1] == start:
+            joined[-1] = joined[-1][0], stop
+        elif stop > start:
+            joined.append((start, stop))
+    return tuple(joined)

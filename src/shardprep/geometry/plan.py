@@ -1,0 +1,102 @@
+"""Tensors and a tp go in; an immutable plan comes out. No I/O."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from math import prod
+from typing import NamedTuple
+
+from shardprep.base.dtypes import WIDTH
+from shardprep.base.errors import ShardprepError, UsageError
+from shardprep.families.blueprint import Blueprint
+from shardprep.geometry.axes import Axes, cut_of, shape_of
+from shardprep.geometry.cuts import Cut, Pieces, Shape, pieces_of
+
+
+class Item(NamedTuple):
+    """A tensor to be written, whatever the tp."""
+
+    name: str
+    dtype: str
+    axes: Axes
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.axes)
+
+
+class Entry(NamedTuple):
+    """A tensor and its cut. Without one, every rank has a copy."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    cut: Cut | None
+
+    def pieces(self, tp: int) -> Pieces:
+        return pieces_of(self.shape, self.cut, tp)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * WIDTH[self.dtype]
+
+
+class Layout(NamedTuple):
+    """How a plan becomes files."""
+
+    name: str
+    file_name: str  # formatted with rank, part, number (from one) and parts
+    prefix: str  # before every tensor's name
+    has_digest: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    tp: int
+    layout: Layout
+    entries: tuple[Entry, ...]
+    parts: tuple[range, ...]  # runs of entries: the same for all ranks, which share file names
+
+    def rank_bytes(self) -> list[int]:
+        return _rank_bytes(Counter(entry[1:] for entry in self.entries), self.tp)
+
+
+def check_tp(tp: int, blueprint: Blueprint | None = None) -> None:
+    if type(tp) is not int or tp < 1:
+        raise UsageError(f"tp must be a whole number from 1, not {tp!r}.")
+    if blueprint and tp > blueprint.largest_tp:
+        raise ShardprepError(
+            f"tp={tp} is too many: each rank needs an attention head, and this model has "
+            f"{blueprint.largest_tp}. The largest tp is {blueprint.largest_tp}."
+        )
+
+
+def make_plan(items: Sequence[Item], tp: int, layout: Layout, max_part_size: int) -> Plan:
+    entries = tuple(Entry(i.name, i.dtype, i.shape, cut_of(i.axes, tp)) for i in items)
+    starts, index, filled = [0], 0, 0
+    # A module's tensors share a part: DeepSpeed's kernel loader needs a weight beside its bias.
+    for _, module in groupby(entries, lambda entry: entry.name.rpartition(".")[0]):
+        sizes = [max(entry.pieces(tp).sizes) * WIDTH[entry.dtype] for entry in module]
+        size = sum(sizes) + 256 * len(sizes)  # with room for their lines in the header
+        if filled and filled + size > max_part_size:
+            starts.append(index)
+            filled = 0
+        index, filled = index + len(sizes), filled + size
+    return Plan(tp, layout, entries, tuple(map(range, starts, [*starts[1:], index])))
+
+
+def rank_bytes(kinds: Counter[tuple[str, Axes]], tp: int) -> list[int]:
+    """Each rank's weights, from a count of tensors by dtype and axes: cheap for any model."""
+    cut: Counter[tuple[str, Shape, Cut | None]] = Counter()
+    for (dtype, axes), count in kinds.items():
+        cut[dtype, shape_of(axes), cut_of(axes, tp)] += count
+    return _rank_bytes(cut, tp)
+
+
+def _rank_bytes(kinds: Counter[tuple[str, Shape, Cut | None]], tp: int) -> list[int]:
+    totals = [0] * tp
+    for (dtype, shape, cut), count in kinds.items():
+        for rank, size in enumerate(pieces_of(shape, cut, tp).sizes):
+            totals[rank] += count * size * WIDTH[dtype]
+    return totals

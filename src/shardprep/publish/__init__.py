@@ -1,0 +1,1 @@
+"""Sends shards to the Hub, with a model card."""

@@ -1,0 +1,190 @@
+"""Sends a shard folder to the Hub, so that every commit with a manifest is whole."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    constants,
+    errors,
+)
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import (
+    build_hf_headers,
+    get_session,
+    hf_raise_for_status,
+    validate_repo_id,
+)
+
+from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.messages import say
+from shardprep.checkpoints.licence import CARD
+from shardprep.publish.card import card_text, front_matter
+from shardprep.shards.manifest import MANIFEST, Manifest
+from shardprep.storage.hub.failures import explaining_hub_errors, reason_of
+from shardprep.storage.hub.listing import list_files, same_contents
+from shardprep.storage.hub.patience import giving_up_on_silence, patiently
+from shardprep.storage.location import HUB_ID, Origin
+
+T = TypeVar("T")
+
+LARGEST_FILE = 50 * 10**9  # the Hub client can't download more without Xet
+_FILES_PER_COMMIT = 100  # as the Hub advises
+
+
+class Upload:
+    def __init__(self, repo: str, branch: str | None = None) -> None:
+        self._api, self._repo, self._branch = HfApi(), repo, branch
+        if (hub_id := HUB_ID.fullmatch(repo)) and hub_id["subfolder"]:
+            raise ShardprepError(
+                f"Shards are pushed to the top of a repo. Push to {hub_id['repo']}, and keep "
+                "several sets apart with `shardprep push --branch NAME`."
+            )
+        self._call(partial(validate_repo_id, repo))
+
+    def check(self, origin: Origin, licence: dict[str, str]) -> None:
+        """Before a split: prove that we may write, and that the Hub takes the card."""
+        self.claim_repo(public=False)
+        front_matter(origin, licence, False, self._objection)
+
+    def claim_repo(self, public: bool) -> str:
+        """Create the repo if need be, prove that we may write to it, and return its URL."""
+        url = self._call(
+            lambda: self._api.create_repo(self._repo, private=not public, exist_ok=True)
+        )
+        self._repo = url.repo_id
+        # `create_repo` also succeeds on someone else's existing repo.
+        self._call(lambda: self._api.auth_check(self._repo, write=True))
+        return str(url)
+
+    def send(self, folder: Path, manifest: Manifest, public: bool, force: bool) -> str:
+        if max(record.size for record in manifest.files.values()) > LARGEST_FILE:
+            raise ShardprepError(
+                "Some parts are over 50 GB, which not every Hub client can download. "
+                "Reshard with a smaller --max-part-size."
+            )
+        url = self.claim_repo(public)
+        self._note_visibility(public, url)
+        adapted = bool(manifest.adapters)
+        card = front_matter(manifest.origin, manifest.licence, adapted, self._objection)
+        card += card_text(manifest, self._repo, self._branch)
+        with TemporaryDirectory() as scratch:
+            paths = {name: folder / name for name in [*manifest.files, MANIFEST]}
+            paths[CARD] = Path(scratch, CARD)
+            paths[CARD].write_bytes(card.encode())
+            self._make_branch_hold(paths, force)
+        return f"{url}/tree/{self._branch}" if self._branch else url
+
+    def _make_branch_hold(self, paths: dict[str, Path], force: bool) -> None:
+        present, new_branch = self._open_branch()
+        ours = {n for n in present.keys() & paths.keys() if same_contents(present[n], paths[n])}
+        foreign = sorted(present.keys() - ours)
+        if ours >= paths.keys() - {CARD} and not (force and foreign):
+            say(f"{self._repo} already holds these shards.")
+            return
+        if foreign and new_branch:
+            # Now, or a second run could not tell main's files from something to keep.
+            self._commit("Remove main's files", [], [*foreign, MANIFEST])
+            ours, foreign = ours - {MANIFEST}, []
+        elif foreign and not force:
+            raise ShardprepError(
+                f"{self._repo} already holds something else ({some_of(foreign)}). Push to "
+                "another repo or --branch, or replace it with `shardprep push --force`."
+            )
+        files = [CommitOperationAdd(n, path) for n, path in paths.items() if n not in ours]
+        self._upload(files)
+        if foreign:  # in one commit, so that what is there stays loadable until then
+            self._commit("Replace the shards", files, set(foreign) - paths.keys())
+            self._require_arrival(paths)
+        else:
+            last = [file for file in files if file.path_in_repo in (MANIFEST, CARD)]
+            first = [file for file in files if file.path_in_repo not in (MANIFEST, CARD)]
+            for start in range(0, len(first), _FILES_PER_COMMIT):
+                self._commit("Add the shards", first[start : start + _FILES_PER_COMMIT])
+            self._require_arrival({n: p for n, p in paths.items() if n not in (MANIFEST, CARD)})
+            self._commit("Add the manifest", last)
+
+    def _note_visibility(self, public: bool, url: str) -> None:
+        private = self._call(lambda: self._api.model_info(self._repo)).private
+        if private == public:
+            state = "private" if private else "public"
+            say(
+                f"{self._repo} exists already and stays {state}. To change that, see {url}/settings"
+            )
+
+    def _objection(self, card: str) -> str | None:
+        """The check that the client makes only once everything else is uploaded."""
+
+        def validate() -> str | None:
+            response = get_session().post(
+                f"{constants.ENDPOINT}/api/validate-yaml",
+                json={"content": card, "repoType": "model"},
+                headers=build_hf_headers(),
+            )
+            try:
+                hf_raise_for_status(response)
+            except errors.BadRequestError as error:
+                return reason_of(error)
+            response.json()  # the client will fail on anything else
+            return None
+
+        return self._call(validate)
+
+    def _open_branch(self) -> tuple[dict[str, RepoFile], bool]:
+        """Its files, and whether it is new: then they are only a copy of main's."""
+
+        def open_or_create() -> tuple[dict[str, RepoFile], bool]:
+            try:
+                return self._files(), False
+            except errors.RevisionNotFoundError:
+                if not self._branch:
+                    raise
+                self._api.create_branch(self._repo, branch=self._branch, exist_ok=True)
+                return {}, True
+
+        files, created = self._call(open_or_create)
+        return (self._call(self._files) if created else files), created
+
+    def _files(self) -> dict[str, RepoFile]:
+        files = list_files(self._repo, self._branch or constants.DEFAULT_REVISION)
+        return {name: file for name, file in files.items() if name != ".gitattributes"}
+
+    def _upload(self, files: list[CommitOperationAdd]) -> None:
+        """Sends the large files' data, which shows nowhere until a commit names it."""
+        self._call(
+            lambda: self._api.preupload_lfs_files(
+                self._repo,
+                files,
+                revision=self._branch,
+                gitignore_content="# nothing",  # else the branch's own could drop our files
+            )
+        )
+
+    def _commit(
+        self, message: str, files: list[CommitOperationAdd], remove: Iterable[str] = ()
+    ) -> None:
+        def commit() -> None:
+            # Listed at each try: a commit can go through although its reply is an error.
+            stale = sorted(self._files().keys() & remove) if remove else []
+            changes: list[CommitOperation] = [*map(CommitOperationDelete, stale), *files]
+            if changes:
+                self._api.create_commit(
+                    self._repo, changes, commit_message=message, revision=self._branch
+                )
+
+        self._call(commit)
+
+    def _require_arrival(self, paths: dict[str, Path]) -> None:
+        arrived = {name: file.size for name, file in self._call(self._files).items()}
+        if missing := [n for n, path in paths.items() if arrived.get(n) != path.stat().st_size]:
+            raise ShardprepError(f"The Hub did not keep {some_of(missing)}. Push again.")
+
+    def _call(self, request: Callable[[], T]) -> T:
+        with explaining_hub_errors(self._repo, self._branch, writing=True):
+            return patiently(giving_up_on_silence()(request))

@@ -1,0 +1,1 @@
+"""Checks a rank's files, and puts their tensors into its model."""

@@ -1,0 +1,115 @@
+"""Finds one rank's files, and proves that they are the right ones before any is loaded."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardprep.base import limits
+from shardprep.base.checksums import file_checksum
+from shardprep.base.errors import ShardprepError
+from shardprep.base.json_files import parse_object
+from shardprep.base.messages import say
+from shardprep.layouts.layout import (
+    DEEPSPEED_JSON,
+    DEFAULT,
+    Part,
+    deepspeed_json,
+    lay_out_part,
+    part_names,
+)
+from shardprep.runtime.ranks.world import World
+from shardprep.shards.checks import check_part_identity, check_whole_file, record_of
+from shardprep.shards.manifest import MANIFEST, Manifest, read_manifest
+from shardprep.storage.files import File, damaged
+from shardprep.storage.location import Folder, StrPath, open_repository
+
+_SETTINGS = ("config.json", "generation_config.json")
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    folder: Folder
+    manifest: Manifest
+    parts: list[tuple[Part, File]]
+
+    def check_small_files(self) -> None:
+        for name in self.manifest.small_files:
+            check_whole_file(self.folder, self.manifest, name)
+
+
+def find_rank_files(
+    world: World,
+    location: StrPath,
+    revision: str | None,
+    token: str | bool | None,
+    cache_dir: StrPath | None,
+) -> RankFiles:
+    """Called by every rank."""
+    # Rank 0 goes first, so that a branch which moves meanwhile still gives all one commit.
+    commit = None
+    with world.together():
+        if world.rank == 0:
+            source = open_repository(location, (MANIFEST,), revision, token=token, cache=cache_dir)
+            commit = None if source.folder else source.origin.commit
+    commit = world.gather(commit)[0]
+    with world.together():
+        if world.rank:
+            source = open_repository(
+                location, (MANIFEST,), revision, token=token, cache=cache_dir, pinned=commit
+            )
+        manifest = read_manifest(source)
+    weights = file_checksum(ascii([manifest.plan.tp, manifest.checksums]).encode())
+    _require_same(world, weights, f"shards of {manifest.origin.name}")
+    _check_launch(world, manifest, str(location))
+
+    rank = world.rank % manifest.plan.tp
+    with world.together():
+        needed = manifest.small_files + part_names(manifest.plan, rank)
+        folder = Folder(Path(source.fetch(needed)).absolute())
+        settings = _check_top_level(folder, manifest, warn=world.rank == 0)
+        parts = [lay_out_part(manifest.plan, rank, i) for i in range(len(manifest.plan.parts))]
+        files = [check_part_identity(folder, manifest, part) for part in parts]
+    _require_same(world, settings, " and ".join(_SETTINGS))
+    return RankFiles(folder, manifest, list(zip(parts, files, strict=True)))
+
+
+def _require_same(world: World, checksum: str, what: str) -> None:
+    for rank, (theirs, label) in enumerate(everyone := world.gather((checksum, what))):
+        if theirs != everyone[0][0]:
+            raise ShardprepError(
+                f"The ranks have different splits: rank {rank}'s {label} differ from rank 0's "
+                f"{everyone[0][1]}. Copy the same shard folder to every node."
+            )
+
+
+def _check_launch(world: World, manifest: Manifest, location: str) -> None:
+    if manifest.plan.layout is not DEFAULT:
+        raise ShardprepError(
+            f"{location} is in the kernel layout, which DeepSpeed loads by itself with "
+            "replace_with_kernel_inject=True. For shardprep.load, split without --layout kernel."
+        )
+    tp = manifest.plan.tp
+    if world.size % tp:
+        raise ShardprepError(
+            f"These shards are for tp={tp}, but the world size is {world.size}. Start {tp} ranks "
+            f"(or a multiple, for replicas) with `deepspeed --num_gpus {tp} script.py` or "
+            f"`torchrun --nproc-per-node {tp} script.py`, or reshard with "
+            f"`shardprep split --model {shlex.quote(location)} --tp {world.size}`."
+        )
+
+
+def _check_top_level(folder: Folder, manifest: Manifest, warn: bool) -> str:
+    """Returns a checksum of the settings, which users may edit as long as all ranks agree."""
+    for name in manifest.small_files:
+        if not folder.has(name):
+            raise ShardprepError(f"{folder.label}/{name} is missing. Copy or download it again.")
+    # DeepSpeed unpickles any file on this list that doesn't end in .safetensors.
+    where = f"{folder.label}/{DEEPSPEED_JSON}"
+    listed = parse_object(folder.read(DEEPSPEED_JSON, limits.CONFIG_BYTES), where)
+    if listed != deepspeed_json(manifest.plan):
+        raise damaged(where, "it does not list this split's parts")
+    records = {name: record_of(folder.local_path(name)) for name in _SETTINGS if folder.has(name)}
+    for name, record in records.items():
+        if warn and record != manifest.files.get(name):
+            say(f"Warning: {folder.label}/{name} was changed after the split. Using it as it is.")
+    return ascii(records)

@@ -1,0 +1,173 @@
+"""How unpatched DeepSpeed comes to load per-rank files. All that leans on DeepSpeed is here.
+
+For each file in `checkpoint=`, DeepSpeed walks the model and runs
+`module._buffers[name].data.copy_(tensor)` for every key that names a buffer. The receiver is a
+module whose "buffers" take those calls. `init_inference` casts the model before that walk and
+moves it to the device afterwards; both reach `_apply`, and the move installs the weights.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardprep.base.dtypes import Array
+from shardprep.base.errors import ShardprepError, some_of
+from shardprep.layouts.layout import RECEIVER, digest_name
+from shardprep.runtime.loading.collector import skip_deepspeeds_collections
+from shardprep.runtime.loading.rank_files import RankFiles
+from shardprep.runtime.loading.slots import Slot, share_bytes
+from shardprep.runtime.model.skeleton import computed_buffers
+from shardprep.runtime.ranks.world import World
+from shardprep.runtime.transfer.copying import copy_bytes
+from shardprep.runtime.transfer.transfer import Transfer
+from shardprep.shards.checks import foreign_part
+
+HOW_TO_LOAD = (
+    "Load it with deepspeed.init_inference(shards.empty_model(), checkpoint=shards.checkpoint, "
+    "**shards.options), or with shardprep.load."
+)
+_ALIBI_BUILDERS = ("build_alibi_tensor", "build_mpt_alibi_tensor")
+
+
+class _Absent(nn.Module):
+    """In no model. A policy for it keeps DeepSpeed from cutting anything a second time."""
+
+
+INJECTION_POLICY = {_Absent: (RECEIVER,)}
+
+
+class _Inlet:
+    """As much of a tensor as DeepSpeed's loader touches."""
+
+    is_meta = False
+
+    def __init__(self, receive: Callable[[Tensor], None]) -> None:
+        self.copy_ = receive
+
+    @property
+    def data(self) -> "_Inlet":
+        return self
+
+
+def _alibi_restorer(body: nn.Module) -> Callable[[], None]:
+    """DeepSpeed swaps in its own split of the heads: on the instance, or (0.16) on the class."""
+    kind = type(body)
+    originals = {name: getattr(kind, name) for name in _ALIBI_BUILDERS if hasattr(kind, name)}
+
+    def restore() -> None:
+        for name, original in originals.items():
+            vars(body).pop(name, None)
+            setattr(kind, name, original)
+
+    return restore
+
+
+class Receiver(nn.Module):
+    def __init__(
+        self, model: Any, slots: list[Slot], files: RankFiles, world: World, device: torch.device
+    ) -> None:
+        super().__init__()
+        self.slots, self._world, self._device = slots, world, device
+        self._dtype = model.config.dtype
+        self._computed = computed_buffers(model)  # as they are before DeepSpeed rounds them
+        self._restore_alibi = _alibi_restorer(getattr(model, "transformer", model))
+        self._transfer: Transfer | None = None
+        self._finish: Callable[[], None] | None = None
+        self._problem: ShardprepError | None = None
+        self._restore_collector: Callable[[], object] = lambda: None
+        self._cast_seen = self._met_the_others = self.loaded = False
+
+        inlets = {slot.name: partial(self._receive, slot) for slot in slots}
+        for index, (part, file) in enumerate(files.parts):
+            digest = files.manifest.files[part.name].checksum
+            inlets[digest_name(index)] = partial(self._receive_digest, index, digest, file.name)
+        self._awaited = dict.fromkeys(inlets)
+        buffers: dict[str, Any] = self._buffers
+        buffers.update({name: _Inlet(receive) for name, receive in inlets.items()})
+        self._non_persistent_buffers_set.update(inlets)
+        for destination in {slot.destination for slot in slots}:
+            destination.hold_place()
+        model.add_module(RECEIVER, self)  # last, so that `_apply` reaches it last
+        model.register_forward_pre_hook(lambda *_: self.require_loaded())
+
+    def require_loaded(self) -> None:
+        if not self.loaded:
+            raise ShardprepError(f"This model has no weights yet. {HOW_TO_LOAD}")
+
+    def rely_on(self, finish: Callable[[], None]) -> None:
+        """In place of DeepSpeed: when `finish` returns, every slot is full and every part right."""
+        self._finish = finish
+        self._awaited.clear()
+
+    def abandon(self, error: Exception) -> None:
+        """DeepSpeed raised on this rank. The others may be waiting to install."""
+        if not self._met_the_others:
+            with self._world.together():
+                raise error
+
+    def _receive(self, slot: Slot, tensor: Tensor) -> None:
+        # Problems wait for `_install`, where all ranks can stop together.
+        if (tensor.dtype, tensor.shape) != (slot.dtype, slot.shape):
+            self._problem = ShardprepError(
+                f"{slot.name} arrived as {tensor.dtype} {list(tensor.shape)}, not {slot.dtype} "
+                f"{list(slot.shape)}: these are another rank's or split's files. {HOW_TO_LOAD}"
+            )
+            return
+        mapped = tensor.reshape(-1).view(torch.uint8).numpy()
+
+        def from_mapped_file(buffer: Array, offset: int) -> None:
+            copy_bytes(buffer, mapped[offset : offset + len(buffer)])
+
+        if self._transfer is None:
+            self._restore_collector = skip_deepspeeds_collections(self)
+            self._transfer = Transfer(self._device)
+            self._transfer.reserve(share_bytes(self.slots))
+            self._finish = self._transfer.finish
+        try:
+            self._transfer.submit(slot.name, slot.dtype, slot.target(), from_mapped_file)
+            self._awaited.pop(slot.name, None)
+        except torch.OutOfMemoryError as error:
+            self._problem = ShardprepError(f"{slot.name} did not fit: {error}")
+
+    def _receive_digest(self, index: int, expected: str, name: str, tensor: Tensor) -> None:
+        if tensor.view(torch.uint8).numpy().tobytes().hex() == expected:
+            self._awaited.pop(digest_name(index), None)
+        else:
+            self._problem = self._problem or foreign_part(f"The file loaded in place of {name}")
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Receiver":
+        if self.loaded:
+            return self
+        cast_to = fn(torch.empty(0, dtype=torch.float64)).dtype
+        if cast_to != torch.float64:
+            self._cast_seen = True
+            if cast_to != self._dtype:
+                raise ShardprepError(
+                    f"This model was built for {self._dtype} and is being cast to {cast_to}. "
+                    "Give the dtype to Shards(..., dtype=...) and leave shards.options as it is."
+                )
+        elif self._cast_seen:
+            self._install()
+        return self
+
+    def _install(self) -> None:
+        self._restore_collector()
+        self._met_the_others = True
+        with self._world.together():
+            finish, self._finish, self._transfer = self._finish, None, None
+            if finish:
+                finish()
+            if self._problem:
+                raise self._problem
+            if self._awaited:
+                raise ShardprepError(f"{some_of(self._awaited)} never arrived. {HOW_TO_LOAD}")
+            for destination in {slot.destination for slot in self.slots}:
+                destination.install()
+            for module, name, buffer in self._computed:
+                module._buffers[name] = buffer.to(self._device)
+            self._restore_alibi()
+        self._buffers.clear()
+        self.slots, self._computed, self.loaded = [], [], True

@@ -1,0 +1,1 @@
+"""Keeps a replica's ranks in the same calls, on the same inputs and random draws."""

@@ -1,0 +1,92 @@
+"""Turns the whole-model skeleton into one rank's model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardprep.base.errors import ShardprepError
+from shardprep.families.blueprint import Blueprint, Role
+from shardprep.families.names import bare
+from shardprep.geometry.axes import Even, cut_of
+from shardprep.runtime.model import layers
+from shardprep.runtime.model.heads import keep_own_heads
+from shardprep.runtime.ranks.world import Group
+from shardprep.shards.manifest import Manifest
+
+
+def mismatch(what: str) -> ShardprepError:
+    return ShardprepError(
+        f"The shards do not fit the model that config.json describes: {what}. Restore the "
+        "config.json that the split wrote; `shardprep verify` shows whether it was changed."
+    )
+
+
+def model_options(blueprint: Blueprint, manifest: Manifest) -> dict[str, str]:
+    """torch's grouped matrix product takes only experts whose sides are multiples of 8."""
+    experts = {module for module, role in blueprint.roles.items() if role is Role.EXPERTS}
+    for entry in manifest.plan.entries:
+        weight = blueprint.weights.get(entry.name)
+        name = weight.stack.name if weight and weight.stack else entry.name
+        if name.rpartition(".")[0] in experts and not name.endswith("_bias"):
+            shapes = entry.pieces(manifest.plan.tp).shapes
+            if any(size % 8 for shape in shapes for size in shape[-2:]):
+                return {"experts_implementation": "eager"}
+    return {}
+
+
+def cut_model(
+    model: Any, blueprint: Blueprint, manifest: Manifest, group: Group, device: torch.device
+) -> None:
+    entries = {entry.name: entry for entry in manifest.plan.entries}
+    entries |= {name: entries[source] for name, source in manifest.tied.items()}
+    for name, weight in blueprint.weights.items():
+        if name not in entries:
+            raise mismatch(f"they lack {name}")
+        # Any division of channels or tokens will do, but heads must be where we take them to be.
+        by_head = not any(isinstance(axis, Even) for axis in weight.axes)
+        if by_head and entries[name].cut != cut_of(weight.axes, group.size):
+            raise mismatch(f"{name} is cut for other attention heads")
+
+    paths = {bare(f"{path}."): path for path, _ in model.named_modules(remove_duplicate=False)}
+
+    def find(name: str) -> tuple[str, Any]:
+        if (path := paths.get(bare(f"{name}."))) is None:
+            raise mismatch(f"the model has no {name}")
+        return path, model.get_submodule(path)
+
+    for name, weight in blueprint.weights.items():
+        stem = name.removesuffix(".weight")
+        is_row = blueprint.roles.get(stem) is Role.ROW and group.size > 1
+        if weight.output_axis is not None and (is_row or manifest.quantize):
+            path, module = find(stem)
+            linear = layers.ShardLinear(module, bool(weight.output_axis), group if is_row else None)
+            if manifest.quantize:
+                scales = module.weight.new_empty(module.weight.shape[weight.output_axis])
+                linear.weight_scale = nn.Parameter(scales)
+            model.set_submodule(path, linear)
+
+    for name, role in blueprint.roles.items():
+        path, module = find(name)
+        cut = entries[f"{name}.weight"].cut if f"{name}.weight" in entries else None
+        if role is Role.HEAD and cut:
+            counts = [sum(stop - start for start, stop in ranges) for ranges in cut.ranges]
+            model.set_submodule(path, layers.VocabularyHead(module, counts, group))
+        elif group.size == 1:
+            continue
+        elif role is Role.EMBEDDING and cut:
+            layers.VocabularyLookup(module, range(*cut.ranges[group.rank][0]), group, device)
+        elif role is Role.NORM_ACROSS_HEADS and cut:
+            copies = cut.ranges.count(cut.ranges[group.rank])
+            model.set_submodule(path, layers.NormAcrossHeads(module, copies, group))
+        elif role is Role.EXPERTS:
+            module.register_forward_hook(lambda _, __, partial: layers.summed(partial, group))
+
+    if group.size > 1:
+        for name, attention in blueprint.attentions.items():
+            keep_own_heads(find(name)[1], attention, model.config, group)
+    if getattr(model.config, "slow_but_exact", False) and model.config.pretraining_tp > 1:
+        raise ShardprepError(
+            "config.json sets slow_but_exact, with which BLOOM bypasses its own linear layers "
+            "and their biases. Set it to false."
+        )

@@ -1,0 +1,1 @@
+"""Moves bytes from files to a device, fast."""

@@ -1,0 +1,50 @@
+"""Reads ranges of one part, from any thread."""
+
+import mmap
+import os
+import weakref
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from shardprep.base.dtypes import Array
+from shardprep.runtime.transfer.copying import copy_bytes
+from shardprep.storage.files import LocalFile
+from shardprep.storage.local import page_cache
+
+
+class PartReader:
+    """Copies from a mapping, which is faster than `read`, for as long as the part seems cached.
+
+    Then it reads: a mapping answers a failed disk with a signal, where `read` gives an error. The
+    file is opened on first use, and is closed and unmapped when the last reference to this goes.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._cold = path, False
+
+    def __call__(self, buffer: Array, offset: int) -> None:
+        stop = offset + len(buffer)
+        # The last byte, which also shows that the file is still long enough.
+        if not self._cold and not page_cache.is_cached(self._descriptor, stop - 1):
+            self._cold = True
+        if self._cold or stop > len(self._mapped):
+            with LocalFile(self._path).stream(offset, stop) as stream:
+                stream.read_at(offset, buffer.data)
+        else:
+            copy_bytes(buffer, self._mapped[offset:stop])
+
+    @cached_property
+    def _descriptor(self) -> int:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    @cached_property
+    def _mapped(self) -> Array:
+        """Empty if the system will not map the file."""
+        with suppress(OSError, ValueError):
+            return np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+        return np.empty(0, np.uint8)

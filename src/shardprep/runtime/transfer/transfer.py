@@ -1,0 +1,151 @@
+"""Moves bytes into a rank's tensors on several threads."""
+
+import threading
+from collections import deque
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from shardprep.base.checksums import block_hash
+from shardprep.base.dtypes import Array
+from shardprep.base.workers import thread_count
+from shardprep.runtime.transfer import batches
+from shardprep.runtime.transfer.batches import Blocks, Packer, Piece, Read, Run
+from shardprep.runtime.transfer.staging import Staging
+from shardprep.tensors.cast import overflow
+
+
+class Transfer:
+    """Its threads end whenever nothing is queued, so one that is abandoned leaves none behind."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._staging = device, Staging(device, thread_count())
+        self._packer = Packer()
+        self._queue: deque[tuple[list[Run], torch.cuda.Event | None]] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._most_threads = thread_count()
+        self._lock = threading.Lock()  # for the queue and the threads
+        self._failures: list[BaseException] = []
+
+    def leave_a_core(self) -> None:
+        """Use one thread fewer until `finish`, for a caller that has work of its own meanwhile."""
+        self._most_threads = thread_count() - 1
+
+    def reserve(self, size: int) -> None:
+        """torch carves the weights out of this freed block, and saves a cudaMalloc for each."""
+        if self._device.type == "cuda":
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def submit(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        target: Tensor,
+        read: Read,
+        offset: int = 0,
+        blocks: Blocks | None = None,
+    ) -> None:
+        """Fill the flat `target` from `offset` on, which is a multiple of the dtype's width."""
+        self._packer.add(name, dtype, target, read, offset, blocks)
+        self._send(self._packer.take_full())
+
+    def finish(self) -> None:
+        self._most_threads = thread_count()
+        try:
+            self._send(self._packer.take_all())
+            self._join()
+            if self._failures:
+                raise self._failures[0]
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Abandon whatever has not been copied yet."""
+        with self._lock:
+            self._queue.clear()
+        self._join()
+        self._packer = Packer()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _join(self) -> None:
+        with self._lock:
+            threads = list(self._threads)
+        for thread in threads:
+            thread.join()
+
+    def _send(self, ready: list[list[Run]]) -> None:
+        # The caller's stream may still have work on the targets: their last use, or the NaNs
+        # with which `torch.empty` fills them under deterministic algorithms.
+        on_gpu = ready and self._device.type == "cuda"
+        allocated = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
+        with self._lock:
+            self._queue += [(batch, allocated) for batch in ready]
+            for _ in range(min(len(self._queue), self._most_threads - len(self._threads))):
+                thread = threading.Thread(target=self._work)
+                thread.start()
+                self._threads.add(thread)
+
+    def _work(self) -> None:
+        while job := self._next_job():
+            batch, allocated = job
+            try:
+                if allocated:
+                    _own_stream(self._device).wait_event(allocated)
+                self._copy(batch)
+            except BaseException as error:
+                self._failures.append(error)
+
+    def _next_job(self) -> tuple[list[Run], torch.cuda.Event | None] | None:
+        with self._lock:
+            if self._queue and not self._failures:
+                return self._queue.popleft()
+            self._threads.remove(threading.current_thread())
+            return None
+
+    @torch.inference_mode()
+    def _copy(self, batch: list[Run]) -> None:
+        with self._staging.borrow(max(batches.BATCH_BYTES, batch[-1].end)) as buffer:
+            for run in batch:
+                if all(piece.target.is_cpu and not piece.is_cast for piece in run.pieces):
+                    _read_in_place(run)
+                else:
+                    _read_through(buffer[run.at : run.end], run)
+
+
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """A new thread starts on the default stream."""
+    if torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())
+    return torch.cuda.current_stream(device)
+
+
+def _read_in_place(run: Run) -> None:
+    for piece in run.pieces:
+        data = piece.target.view(torch.uint8).numpy()
+        run.read(data, run.offset + piece.within_run.start)
+        _note_hash(piece, data)
+
+
+def _read_through(buffer: Array, run: Run) -> None:
+    run.read(buffer, run.offset)
+    for piece in run.pieces:
+        data, target = buffer[piece.within_run], piece.target
+        _note_hash(piece, data)
+        if not len(data):
+            continue
+        stored = torch.frombuffer(data, dtype=piece.dtype)  # unlike a view, keeps the GIL
+        if piece.is_cast:
+            stored = stored.to(target.device, non_blocking=target.is_cuda)
+        target.copy_(stored, non_blocking=target.is_cuda)
+        narrowed = piece.is_cast and target.dtype == torch.float16
+        if narrowed and (target.isinf() & stored.isfinite()).any():
+            raise overflow(piece.name, "F16")
+
+
+def _note_hash(piece: Piece, data: Array) -> None:
+    if piece.hash is not None:
+        piece.hash[0] = block_hash(data.data)

@@ -1,0 +1,88 @@
+"""Checks of single files against the manifest."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from shardprep.base.checksums import DIGEST_BYTES, block_hash, part_digest
+from shardprep.base.dtypes import WIDTH, Array
+from shardprep.base.errors import ShardprepError
+from shardprep.geometry.plan import Plan
+from shardprep.layouts.layout import Part
+from shardprep.shards.manifest import FileRecord, Manifest
+from shardprep.storage.files import File, damaged
+from shardprep.storage.location import Repository
+
+
+def check_size(repository: Repository, name: str, size: int) -> File:
+    if not repository.has(name):
+        raise ShardprepError(f"{repository.label}/{name} is missing. Copy or download it again.")
+    file = repository.file(name)
+    if file.size != size:
+        raise ShardprepError(
+            f"{file.name} has {file.size:,} bytes instead of {size:,}: it is truncated, changed, "
+            "or from another rank or split. Copy or download it again."
+        )
+    return file
+
+
+def record_of(path: Path) -> FileRecord:
+    checksum = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while data := file.read(2**22):
+            checksum.update(data)
+        return FileRecord(file.tell(), checksum.hexdigest())
+
+
+def check_whole_file(repository: Repository, manifest: Manifest, name: str) -> None:
+    file = check_size(repository, name, manifest.files[name].size)
+    if record_of(repository.local_path(name)) != manifest.files[name]:
+        raise damaged(file.name, "it fails its checksum")
+
+
+def check_part_identity(repository: Repository, manifest: Manifest, part: Part) -> File:
+    """That a part is whole, this rank's and from this split, without hashing its data."""
+    file = check_size(repository, part.name, part.size)
+    digest = file.read(part.size - DIGEST_BYTES, DIGEST_BYTES)
+    if digest.hex() != manifest.files[part.name].checksum:
+        raise foreign_part(file.name)
+    if file.read(0, len(part.header)) != part.header or part.size != manifest.files[part.name].size:
+        raise damaged(file.name, "its header is not the one that the manifest describes")
+    return file
+
+
+def foreign_part(name: str) -> ShardprepError:
+    return ShardprepError(
+        f"{name} belongs to another rank or another split, or is damaged: its digest is not the "
+        "manifest's. Copy or download it again."
+    )
+
+
+def piece_bounds(plan: Plan, rank: int, index: int) -> list[int]:
+    """Byte offsets, within the rank's share of an entry, at which its checksummed pieces meet."""
+    entry = plan.entries[index]
+    pieces = entry.pieces(plan.tp)
+    return [pieces.offset(rank, block) * WIDTH[entry.dtype] for block in range(pieces.blocks + 1)]
+
+
+def hash_share(
+    file: File, start: int, bounds: list[int], advance: Callable[[int], object]
+) -> Array:
+    sizes = np.diff(bounds).tolist()
+    hashes, buffer = np.empty(len(sizes), "<u8"), np.empty(max(sizes, default=0), np.uint8).data
+    with file.stream(start, start + bounds[-1]) as stream:
+        for block, size in enumerate(sizes):
+            stream.read_at(start + bounds[block], buffer[:size])
+            hashes[block] = block_hash(buffer[:size])
+            advance(size)
+    return hashes
+
+
+def check_part_data(
+    manifest: Manifest, part: Part, file: File, hashes: Mapping[int, Array]
+) -> None:
+    digest = part_digest(part.header, (hashes[index] for index in sorted(part.offsets)))
+    if digest.hex() != manifest.files[part.name].checksum:
+        raise damaged(file.name, "its data fails its checksum")

@@ -1,0 +1,1 @@
+"""Bytes at a location, read and written. Knows nothing of tensors."""

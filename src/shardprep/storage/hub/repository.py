@@ -1,0 +1,198 @@
+"""A Hub repo at one commit: small files come through the cache, and weights by range."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from pathlib import Path
+
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers
+
+from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.messages import say
+from shardprep.storage.files import File, LocalFile
+from shardprep.storage.hub.failures import explaining_hub_errors
+from shardprep.storage.hub.listing import list_files, same_contents
+from shardprep.storage.hub.patience import patiently
+from shardprep.storage.hub.remote_file import RangeIgnored, RemoteFile
+from shardprep.storage.location import (
+    Origin,
+    Repository,
+    StrPath,
+    Unavailable,
+    is_inside,
+    local_path,
+)
+
+_WEIGHTS = (".safetensors", ".bin", ".pt")
+_ONE_OF_A_SET = re.compile(r"(^|/)rank-\d+/|-\d+-of-\d+\.\w+$")  # an index or manifest named it
+
+
+class _Cached(LocalFile):
+    """Known like the same file read by range, so that a split can resume either way."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        super().__init__(path)
+        self.name = name
+
+    def identity(self) -> str:
+        return File.identity(self)
+
+    def stamp(self) -> str:
+        return File.stamp(self)
+
+
+class HubRepository(Repository):
+    """The Hub is asked only for what the cache can't tell, so cached shards outlast an outage."""
+
+    def __init__(
+        self,
+        repo: str,
+        subfolder: str,
+        markers: tuple[str, ...],
+        revision: str | None,
+        pinned: str | None,
+        token: str | bool | None,
+        cache: StrPath | None,
+        download: bool,
+    ) -> None:
+        self.label, self._revision, self._token = repo, revision, token
+        self._asked_for = f"{repo}/{subfolder}" if subfolder else repo
+        self._cache = None if cache is None else local_path(cache)
+        self._download, self._ranges_work = download, False
+        self._listed: dict[str, RepoFile] | None = None
+        self._stand_in: list[str] = []  # the cache's files, once the Hub has failed to list its own
+        # The commit's folder in the cache. A download by the revision's name also records the
+        # commit, and falls back on that record.
+        self._snapshot: Path | None = None
+        with self._explaining():
+            for marker in markers:
+                name = f"{subfolder}/{marker}" if subfolder else marker
+                with suppress(errors.RemoteEntryNotFoundError):
+                    path = self._download_at(name, pinned or revision)
+                    self._snapshot = path.parents[name.count("/")]
+            self._commit = self._snapshot.name if self._snapshot else pinned or self._ask_commit()
+        self.origin = Origin(repo, self._commit)
+        if self._snapshot is None:
+            self.missing_advice = self._point_to_subfolders(markers)
+
+    def names(self) -> list[str]:
+        return sorted(self._listing() or self._stand_in)
+
+    def has(self, name: str) -> bool:
+        if not is_inside(name):
+            return False
+        if self._in_cache(name):
+            return True
+        return name in self._listing(needed=bool(_ONE_OF_A_SET.search(name)))
+
+    def size(self, name: str) -> int:
+        listed = (self._listed or {}).get(name)
+        return listed.size if listed else super().size(name)
+
+    def local_path(self, name: str) -> Path:
+        if cached := self._in_cache(name):
+            return cached
+        # The client checks only the size, and a damaged file would stay in the cache for good.
+        listed = (self._listed or {}).get(name)
+        for again in (False, True):
+            with self._explaining():
+                path = self._download_at(name, self._commit, again)
+            if not (listed and listed.lfs) or same_contents(listed, path):
+                return path
+        for damaged in (path.resolve(), path):
+            damaged.unlink(missing_ok=True)
+        raise ShardprepError(
+            f"{self.label}/{name} arrived damaged twice: its sha256 is not the Hub's. Check any "
+            "proxy on the way, and run the same command again."
+        )
+
+    def fetch(self, names: list[str]) -> Path:
+        def download(name: str) -> None:
+            with self._explaining(), suppress(errors.RemoteEntryNotFoundError):
+                self._download_at(name, self._commit)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(download, names))
+        assert self._snapshot  # the names come from a manifest, which is the marker
+        return self._snapshot
+
+    def file(self, name: str) -> File:
+        label = f"{self.label}/{name}"
+        if not self._download and not self._in_cache(name):
+            url = hf_hub_url(self.label, name, revision=self._commit)
+            headers = build_hf_headers(token=self._token)
+            remote = RemoteFile(label, self.size(name), url, headers, self._explaining)
+            try:
+                if not self._ranges_work:
+                    remote.read(0, min(1, remote.size))
+                self._ranges_work = True
+                return remote
+            except RangeIgnored:
+                say("This server can't send ranges, so the weights go through the Hub cache.")
+                self._download = True
+        return _Cached(self.local_path(name), label)
+
+    def _listing(self, needed: bool = False) -> dict[str, RepoFile]:
+        """Empty if the Hub fails and the cache stands in, which it can't for a `needed` file."""
+        if self._listed is None and (needed or not self._stand_in):
+            cached = _files_in(self._snapshot) if self._snapshot else []
+            retry = needed or not any(name.endswith(_WEIGHTS) for name in cached)
+            try:
+                with self._explaining():
+                    files = list_files(self.label, self._commit, self._token, retry)
+            except Unavailable as error:
+                if needed or not cached:
+                    raise
+                self._stand_in, self.missing_advice = cached, str(error)
+                if not constants.HF_HUB_OFFLINE:
+                    say(f"Warning: the Hub fails to list {self.label}. Using only what is cached.")
+            else:
+                self._listed = {name: file for name, file in files.items() if is_inside(name)}
+                self.missing_advice = None
+        return self._listed or {}
+
+    def _point_to_subfolders(self, markers: tuple[str, ...]) -> str | None:
+        paths = (name.rpartition("/") for name in self.names())
+        found = [f"{self.label}/{folder}" for folder, _, file in paths if file in markers]
+        return f"Did you mean {some_of(found)}?" if found else None
+
+    def _ask_commit(self) -> str:
+        api, timeout = HfApi(token=self._token), constants.HF_HUB_ETAG_TIMEOUT
+        ask = partial(api.model_info, self.label, revision=self._revision, timeout=timeout)
+        if not re.fullmatch("[0-9a-f]{40,64}", commit := str(patiently(ask).sha)):
+            raise ValueError("not a commit")
+        return commit
+
+    def _in_cache(self, name: str) -> Path | None:
+        path = try_to_load_from_cache(self.label, name, self._cache, self._commit)
+        return Path(path) if isinstance(path, str) else None
+
+    def _download_at(self, name: str, revision: str | None, again: bool = False) -> Path:
+        def download() -> str:
+            return hf_hub_download(
+                self.label,
+                name,
+                revision=revision,
+                token=self._token,
+                cache_dir=self._cache,
+                force_download=again,
+            )
+
+        return Path(patiently(download))
+
+    def _explaining(self) -> AbstractContextManager[None]:
+        return explaining_hub_errors(self._asked_for, self._revision, self._token)
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]

@@ -1,0 +1,56 @@
+"""One folder of a Hub repo, named org/name/subfolder."""
+
+from pathlib import Path
+
+from shardprep.base.errors import ShardprepError
+from shardprep.checkpoints.licence import LEGAL_FILE
+from shardprep.shards.manifest import MANIFEST
+from shardprep.storage.files import File
+from shardprep.storage.location import Origin, Repository
+
+
+class Subfolder(Repository):
+    """The licence files at the top of the repo cover a checkpoint in it, so they show here too."""
+
+    whole: Repository
+
+    def __init__(self, whole: Repository, path: str, markers: tuple[str, ...]) -> None:
+        self.whole, self._prefix, self.label = whole, f"{path}/", f"{whole.label}/{path}"
+        self.origin = Origin(self.label, whole.origin.commit)
+        if not any(map(self.has, markers)) and not self._own_names():
+            advice = whole.missing_advice or "Its Hub page lists its files."
+            raise ShardprepError(f"{whole.label} has no folder {path}. {advice}")
+
+    @property
+    def missing_advice(self) -> str | None:  # type: ignore[override]
+        return self.whole.missing_advice
+
+    def names(self) -> list[str]:
+        return sorted({*self._own_names(), *filter(self._inherits, self.whole.names())})
+
+    def has(self, name: str) -> bool:
+        return isinstance(name, str) and self.whole.has(self._in_whole(name))
+
+    def size(self, name: str) -> int:
+        return self.whole.size(self._in_whole(name))
+
+    def local_path(self, name: str) -> Path:
+        return self.whole.local_path(self._in_whole(name))
+
+    def file(self, name: str) -> File:
+        return self.whole.file(self._in_whole(name))
+
+    def fetch(self, names: list[str]) -> Path:
+        return self.whole.fetch([self._prefix + name for name in names]) / self._prefix
+
+    def _own_names(self) -> list[str]:
+        names = self.whole.names()
+        return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+
+    def _in_whole(self, name: str) -> str:
+        return name if self._inherits(name) else self._prefix + name
+
+    def _inherits(self, name: str) -> bool:
+        """Shards inherit nothing: their manifest lists all their files."""
+        own = (self._prefix + MANIFEST, self._prefix + name)
+        return LEGAL_FILE.fullmatch(name) is not None and not any(map(self.whole.has, own))

@@ -1,0 +1,1 @@
+"""The lazy tensor, and the views that compute one from others as it streams."""

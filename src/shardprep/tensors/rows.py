@@ -1,0 +1,54 @@
+"""Views that pick or join whole rows."""
+
+from collections.abc import Iterator, Sequence
+
+from shardprep.base.dtypes import Array
+from shardprep.geometry.cuts import Shape
+from shardprep.tensors.stored import Stored
+from shardprep.tensors.tensor import RowReader, Tensor
+
+
+class _RowRange(Tensor):
+    def __init__(self, source: Tensor, start: int, count: int) -> None:
+        super().__init__(source.dtype, (count, source.width), source.extent)
+        self._source, self._start = source, start
+
+    def blocks(self, first: int = 0) -> Iterator[Array]:
+        reader = RowReader(self._source, self._start + first * self.step)
+        for _, block in self.buffers(first):
+            reader.fill(block)
+            yield block
+
+
+def row_range(source: Tensor, start: int, count: int) -> Tensor:
+    if isinstance(source, Stored):
+        return source.part(start * source.width, (count, source.width))
+    return _RowRange(source, start, count)
+
+
+class Joined(Tensor):
+    """Matrices of one width, or vectors, one after another. `shape` can make them a stack."""
+
+    def __init__(self, sources: Sequence[Tensor], shape: Shape | None = None) -> None:
+        shape = shape or (sum(source.rows for source in sources), *sources[0].shape[1:])
+        super().__init__(sources[0].dtype, shape, sources[0].extent)
+        self._sources = sources
+
+    def blocks(self, first: int = 0) -> Iterator[Array]:
+        readers, left = self._readers(first * self.step), 0
+        for _, block in self.buffers(first):
+            unfilled = block
+            while len(unfilled):
+                if not left:
+                    reader, left = next(readers)
+                count = min(left, len(unfilled))
+                reader.fill(unfilled[:count])
+                unfilled, left = unfilled[count:], left - count
+            yield block
+
+    def _readers(self, skipped: int) -> Iterator[tuple[RowReader, int]]:
+        """Each with the rows it has left. One at a time, since each holds a block."""
+        for source in self._sources:
+            if skipped < source.rows:
+                yield RowReader(source, skipped), source.rows - skipped
+            skipped = max(0, skipped - source.rows)

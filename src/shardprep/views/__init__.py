@@ -1,1 +1,0 @@
-"""Tensors computed from other tensors as they stream."""

@@ -1,0 +1,108 @@
+"""Whatever the sizes, gaps and dtypes, every tensor gets exactly its own bytes."""
+
+import random
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+
+from shardprep.base.errors import ShardprepError
+from shardprep.runtime.transfer import batches
+from shardprep.runtime.transfer.batches import Blocks
+from shardprep.runtime.transfer.transfer import Transfer
+
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int8]
+BATCH = 1024
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(batches, "BATCH_BYTES", BATCH)
+
+
+class Source:
+    def __init__(self):
+        self.data, self.reads = bytearray(), []
+
+    def append(self, tensor, gap=0):
+        """Returns the tensor's offset."""
+        self.data += bytes(gap + -(len(self.data) + gap) % tensor.itemsize)
+        self.data += tensor.view(torch.uint8).numpy().tobytes()
+        return len(self.data) - tensor.nbytes
+
+    def __call__(self, buffer, offset):
+        self.reads.append(len(buffer))
+        buffer[:] = np.frombuffer(self.data[offset : offset + len(buffer)], np.uint8)
+
+
+def random_blocks(chance, stored):
+    """Some are empty, and some larger than a batch."""
+    cuts = sorted(chance.choices(range(len(stored) + 1), k=chance.randrange(4)))
+    bounds = [stored.itemsize * cut for cut in (0, *cuts, len(stored))]
+    return Blocks(bounds, np.zeros(len(bounds) - 1, "<u8"))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_tensors_arrive_whole_with_their_hashes(seed):
+    chance, sources, cases = random.Random(seed), [Source(), Source()], []
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(60):
+        count = chance.choice([0, 1, 3, chance.randrange(100), chance.randrange(3000)])
+        stored = torch.randint(-99, 99, (count,), generator=generator).to(chance.choice(DTYPES))
+        dtype = chance.choice([stored.dtype, stored.dtype, *DTYPES[:4]])
+        target = torch.full((count,), 127, dtype=dtype, device=DEVICE)
+        source = sources[chance.random() < 0.2]
+        offset = source.append(stored, gap=chance.choice([0, 0, 0, 5, 64]))
+        blocks = random_blocks(chance, stored) if chance.random() < 0.3 else None
+        cases.append((stored, target, source, offset, blocks))
+
+    transfer = Transfer(DEVICE)
+    for stored, target, source, offset, blocks in cases:
+        transfer.submit("weight", stored.dtype, target, source, offset, blocks)
+    transfer.finish()
+
+    for stored, target, source, offset, blocks in cases:
+        assert torch.equal(target.cpu(), stored.to(target.dtype))
+        if blocks:
+            spans = [source.data[offset + a : offset + b] for a, b in pairwise(blocks.bounds)]
+            assert blocks.hashes.tolist() == list(map(xxhash.xxh3_64_intdigest, spans))
+
+
+def test_neighbours_share_reads_that_fill_the_buffer():
+    source, transfer = Source(), Transfer(DEVICE)
+    for _ in range(35):
+        offset = source.append(torch.ones(50, dtype=torch.float16))
+        transfer.submit("weight", torch.float16, torch.empty(50, device=DEVICE), source, offset)
+    transfer.finish()
+    assert sorted(source.reads) == [3500 - 3 * BATCH, BATCH, BATCH, BATCH]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(DEVICE.type == "cpu", reason="on the CPU a fill is over when it returns")
+def test_copies_wait_for_the_fill_that_deterministic_algorithms_queue():
+    source = Source()
+    source.append(torch.ones(4 * BATCH))
+    torch.use_deterministic_algorithms(True)
+    try:
+        for _ in range(3):  # at first, allocating waits for the GPU and would hide the race
+            transfer = Transfer(DEVICE)
+            torch.cuda._sleep(10**9)
+            target = torch.empty(4 * BATCH, device=DEVICE)
+            transfer.submit("weight", torch.float32, target, source)
+            transfer.finish()
+            assert target.eq(1).all()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_more_failed_reads_than_buffers_end_with_the_error():
+    def fail(buffer, offset):
+        raise ShardprepError("The part is truncated.")
+
+    transfer = Transfer(DEVICE)
+    transfer.submit("weight", torch.float16, torch.empty(50 * BATCH, device=DEVICE), fail)
+    with pytest.raises(ShardprepError, match="truncated"):
+        transfer.finish()
