@@ -10,7 +10,6 @@ import torch
 
 import shardprep
 from shardprep import families
-from shardprep.families.names import bare
 from shardprep.geometry import cuts
 from shardprep.geometry.axes import (
     Even,
@@ -162,7 +161,7 @@ def test_absent_keys_mean_what_they_mean_to_transformers(name):
             text = {
                 id(t): t.shape
                 for n, t in tensors.items()
-                if not bare(n).startswith(tuple(blueprint.copied))
+                if not blueprint.bare(n).startswith(tuple(blueprint.copied))
             }
             ours = [
                 shape_of(w.axes) for n, w in blueprint.weights.items() if n not in blueprint.tied

@@ -8,6 +8,7 @@ from shardprep.families.blueprint import Blueprint
 from shardprep.families.config import Config, model_type_of
 from shardprep.families.llama_like import LlamaLike
 from shardprep.families.mending import mended_text_config
+from shardprep.families.names import Aliases
 from shardprep.families.quirks import padding_is_a_token
 from shardprep.families.rotary import Rotary, check_rotary
 from shardprep.families.rules import check_fields, check_model
@@ -40,7 +41,9 @@ def describe(values: Mapping[str, Any]) -> Blueprint:
     """Refuses only what it can't describe, so that any shards that exist can be read."""
     config, text = configs_of(values)
     model, family = blank_blueprint(config), FAMILIES[text.model_type]
+    model.bare = Aliases(tuple(family.aliases.items()))
     if wrapper := MULTIMODAL.get(config.model_type):
+        model.bare = Aliases((*model.bare.pairs, *wrapper.aliases.items()))
         assert isinstance(family.describe, LlamaLike)
         text_ties = text.flag("tie_word_embeddings")
         model.tie_head = text_ties if wrapper.text_owns_head else model.tie_head
@@ -55,6 +58,11 @@ def describe(values: Mapping[str, Any]) -> Blueprint:
     return model
 
 
+def context_length(values: Mapping[str, Any]) -> int | None:
+    _, text = configs_of(values)
+    return text.size(FAMILIES[text.model_type].context_key, otherwise=0, least=0) or None
+
+
 def mended(values: Mapping[str, Any]) -> dict[str, Any]:
     """The config that transformers is given."""
     config, text = configs_of(values)
@@ -66,6 +74,8 @@ def vet(model: Blueprint, values: Mapping[str, Any]) -> None:
     """Refuses what would not load or run, and adds the shapes of what is only copied."""
     config, text = configs_of(mended(values))
     family = FAMILIES[text.model_type]
+    if model.obstacle:
+        raise model.obstacle
     if model.auto_class not in config.schema.classes:
         raise ShardprepError(unknown_class(config))
     for part in (config, *filter(None, map(config.part, config.schema.parts))):

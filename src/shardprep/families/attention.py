@@ -5,7 +5,7 @@ from typing import Literal
 
 from shardprep.families.blueprint import Attention, Blueprint, Role
 from shardprep.families.config import Config
-from shardprep.geometry.axes import Heads, KeyValue, Packed, Query
+from shardprep.geometry.axes import GroupSize, Heads, KeyValue, Packed, Query
 
 Switch = bool | str  # fixed for the family, or the config key that decides
 
@@ -39,8 +39,11 @@ class GroupedAttention:
             raise config.wrong("hidden_size", f"at least the {count} attention heads")
         query, key_value = Query(heads, size), KeyValue(heads, size)
         model.attention(module, Attention(heads, size, cached_per_head=2 * size))
+        model.resize(module, num_key_value_groups=GroupSize(heads))
         bias = is_on(self.qkv_bias, config)
         if self.fused:
+            in_config = {"config.num_attention_heads": Query(heads, 1)}
+            model.resize(module, num_key_value_heads=KeyValue(heads, 1), **in_config)
             model.linear(f"{module}.qkv_proj", Packed((query, key_value, key_value)), hidden, bias)
         else:
             model.linear(f"{module}.q_proj", Query(heads, size * (1 + self.gated)), hidden, bias)
@@ -75,6 +78,7 @@ def latent_attention(model: Blueprint, config: Config, layer: str, index: int) -
     plain, rotary = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
     value, latent = config.size("v_head_dim"), config.size("kv_lora_rank")
     model.attention(module, Attention(heads, value, 0, cached_on_every_rank=latent + rotary))
+    model.resize(module, num_heads=Query(heads, 1))
     if query_latent := config.size("q_lora_rank", otherwise=0):
         model.linear(f"{module}.q_a_proj", query_latent, hidden, bias)
         model.norm(f"{module}.q_a_layernorm", query_latent)
@@ -105,7 +109,10 @@ def hybrid_attention(model: Blueprint, config: Config, layer: str, index: int) -
     key_size, value_size = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
     key, value, per_head = KeyValue(heads, key_size), Query(heads, value_size), Query(heads, 1)
     qkv = Packed((key, key, value))
-    model.attention(module, Attention(heads, value_size, 0, key_head_size=key_size))
+    model.attention(module, Attention(heads, value_size, 0, is_linear=True))
+    model.resize(module, num_v_heads=per_head, num_k_heads=KeyValue(heads, 1))
+    model.resize(module, key_dim=key, value_dim=value, conv_dim=qkv)
+    model.resize(f"{module}.conv1d", in_channels=qkv, out_channels=qkv, groups=qkv)
     model.linear(f"{module}.in_proj_qkv", qkv, hidden)
     model.linear(f"{module}.in_proj_z", value, hidden)
     model.linear(f"{module}.out_proj", hidden, value)

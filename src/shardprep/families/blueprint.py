@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
-from shardprep.geometry.axes import Axes, Axis, Even, Heads
+from shardprep.families.names import Aliases
+from shardprep.geometry.axes import Axes, Axis, Even, Heads, Size
 from shardprep.geometry.cuts import Shape
 
 _ACTIVATION_TENSORS: dict[str, dict[str, Shape]] = {
@@ -32,6 +33,7 @@ class Stack(NamedTuple):
     name: str
     index_in_stack: int
     length: int
+    experts: int  # each of which has one or more consecutive places
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,7 @@ class Weight:
     axes: Axes
     output_axis: int | None = None  # set on the attention and MLP linears, which int8 quantizes
     stack: Stack | None = None
+    added_once: bool = False  # a bias that its module adds before the ranks' outputs are summed
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +50,8 @@ class Attention:
     head_size: int
     cached_per_head: int  # values that one token adds to the cache for each key/value head
     cached_on_every_rank: int = 0
-    key_head_size: int = 0  # set for linear attention, whose value heads are the "query" heads
+    is_linear: bool = False  # it keeps a state, not keys; its value heads are the "query" heads
+    per_head_arguments: tuple[str, ...] = ()  # of its forward, which hold values for all heads
 
 
 @dataclass
@@ -60,6 +64,9 @@ class Blueprint:
     weights: dict[str, Weight] = field(default_factory=dict)
     roles: dict[str, Role] = field(default_factory=dict)
     attentions: dict[str, Attention] = field(default_factory=dict)
+    sizes: dict[str, dict[str, Size]] = field(default_factory=dict)  # as given to `resize`
+    bare: Aliases = field(default_factory=Aliases)
+    obstacle: ShardprepError | None = None  # why it can be cut and merged, but not run
     tied: dict[str, str] = field(default_factory=dict)  # may be absent -> the weight it then is
     copied: dict[str, str] = field(default_factory=dict)  # bare prefix -> its usual spelling
     copy_shapes: dict[str, Shape] = field(default_factory=dict)  # by bare name, where known
@@ -90,6 +97,10 @@ class Blueprint:
 
     def attention(self, module: str, attention: Attention) -> None:
         self.attentions[self.prefix + module] = attention
+
+    def resize(self, module: str, **sizes: Size) -> None:
+        """Attributes in which the module keeps a size. `config.x` is one that it reads there."""
+        self.sizes.setdefault(self.prefix + module, {}).update(sizes)
 
     def norm(self, module: str, size: int, bias: bool = False) -> None:
         self.tensor(f"{module}.weight", size)

@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from shardprep.base.errors import ShardprepError
 from shardprep.families.blueprint import Attention, Blueprint
 from shardprep.families.config import Config
-from shardprep.geometry.axes import Axis, Even, GroupedQkv, Heads, KeyValue, Packed, Query
+from shardprep.geometry.axes import (
+    Axis,
+    Even,
+    GroupedQkv,
+    GroupSize,
+    Heads,
+    KeyValue,
+    Packed,
+    Query,
+    Size,
+)
 
 
 class _Decoder:
@@ -24,6 +34,8 @@ class _Decoder:
         count = config.size("num_attention_heads")
         self.heads = Heads(count, count)
         self.head_size = self.hidden // count
+        self.sizes: dict[str, Size] = {}  # the attributes that its attention reads as it runs
+        self.per_head_arguments: tuple[str, ...] = ()
         if self.hidden % count:
             raise ShardprepError(
                 f"config.json has {count} attention heads, which do not divide its hidden size "
@@ -33,6 +45,10 @@ class _Decoder:
     @property
     def query(self) -> Query:
         return Query(self.heads, self.head_size)
+
+    @property
+    def head_count(self) -> Query:
+        return Query(self.heads, 1)
 
     @property
     def qkv_by_kind(self) -> Axis:
@@ -62,7 +78,10 @@ class _Decoder:
         transposed: bool = False,
     ) -> None:
         """`inputs` is None for separate q_proj, k_proj and v_proj."""
-        self.model.attention(module, Attention(self.heads, self.head_size, 2 * self.head_size))
+        size, arguments = self.head_size, self.per_head_arguments
+        attention = Attention(self.heads, size, 2 * size, per_head_arguments=arguments)
+        self.model.attention(module, attention)
+        self.model.resize(module, **self.sizes)
         for name, axis in (inputs or {f"{kind}_proj": self.query for kind in "qkv"}).items():
             self.model.linear(f"{module}.{name}", axis, self.hidden, biases[0], transposed)
         self.model.linear(f"{module}.{output}", self.hidden, self.query, biases[1], transposed)
@@ -86,6 +105,7 @@ class _Decoder:
 def opt(model: Blueprint, config: Config) -> None:
     net, body = _Decoder(model, config), "model.decoder"
     bias, affine = map(config.flag, ("enable_bias", "layer_norm_elementwise_affine"))
+    net.sizes = {"num_heads": net.head_count}
     narrow = config.size("word_embed_proj_dim", otherwise=net.hidden)
     model.embedding(f"{body}.embed_tokens", config.size("vocab_size"), narrow)
     positions = config.size("max_position_embeddings") + 2
@@ -119,6 +139,7 @@ def _with_position_table(net: _Decoder) -> Iterator[str]:
 
 def gpt2(model: Blueprint, config: Config) -> None:
     net = _Decoder(model, config)
+    net.sizes = {"num_heads": net.head_count, "split_size": net.query}
     for layer in _with_position_table(net):
         net.attention(f"{layer}.attn", {"c_attn": net.qkv_by_kind}, "c_proj", transposed=True)
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "n_inner", transposed=True)
@@ -128,6 +149,9 @@ def gpt_bigcode(model: Blueprint, config: Config) -> None:
     net = _Decoder(model, config)
     if config.flag("multi_query"):
         net.heads = Heads(net.heads.query, 1)
+    net.sizes = {"num_heads": net.head_count, "embed_dim": net.query}
+    net.sizes["kv_dim"] = KeyValue(net.heads, net.head_size)
+    net.sizes["num_key_value_groups"] = GroupSize(net.heads)
     for layer in _with_position_table(net):
         net.attention(f"{layer}.attn", {"c_attn": net.qkv_by_group}, "c_proj")
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "n_inner")
@@ -135,6 +159,7 @@ def gpt_bigcode(model: Blueprint, config: Config) -> None:
 
 def gpt_neo(model: Blueprint, config: Config) -> None:
     net = _Decoder(model, config)
+    net.sizes = {"num_heads": net.head_count}
     for layer in _with_position_table(net):
         net.attention(f"{layer}.attn.attention", None, "out_proj", (False, True))
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "intermediate_size")
@@ -142,6 +167,7 @@ def gpt_neo(model: Blueprint, config: Config) -> None:
 
 def gptj(model: Blueprint, config: Config) -> None:
     net = _Decoder(model, config)
+    net.sizes = {"num_attention_heads": net.head_count}
     net.embedding("transformer.wte")
     for layer in net.layers("transformer.h"):
         net.norms(layer, "ln_1")
@@ -166,6 +192,10 @@ def gpt_neox(model: Blueprint, config: Config) -> None:
 
 def bloom(model: Blueprint, config: Config) -> None:
     net = _Decoder(model, config, "", ("n_embed", "hidden_size"))
+    net.sizes, net.per_head_arguments = {"num_heads": net.head_count}, ("alibi",)
+    if config.get("slow_but_exact") and config.size("pretraining_tp", otherwise=1, least=0) > 1:
+        reason = "with it, BLOOM bypasses its own linear layers and their biases"
+        model.obstacle = config.wrong("slow_but_exact", f"false: {reason}")
     net.embedding("transformer.word_embeddings")
     net.norms("transformer", "word_embeddings_layernorm", "ln_f")
     for layer in net.layers("transformer.h"):
@@ -186,6 +216,9 @@ def falcon(model: Blueprint, config: Config) -> None:
         net.heads = config.heads(count, config.size("num_kv_heads", otherwise=count))
     elif config.flag("multi_query"):
         net.heads = Heads(count, 1)
+    net.sizes = {"num_heads": net.head_count, "num_kv_heads": KeyValue(net.heads, 1)}
+    net.sizes["num_key_value_groups"] = GroupSize(net.heads)
+    net.per_head_arguments = ("alibi", "attention_mask") if config.get("alibi") else ()
     norms = ["input_layernorm"]
     if not config.flag("parallel_attn"):
         norms.append("post_attention_layernorm")
@@ -203,6 +236,7 @@ def falcon(model: Blueprint, config: Config) -> None:
 
 def mpt(model: Blueprint, config: Config) -> None:
     net = _Decoder(model, config, "")
+    net.sizes, net.per_head_arguments = {"n_heads": net.head_count}, ("position_bias",)
     net.embedding("transformer.wte")
     for layer in net.layers("transformer.blocks"):
         net.norms(layer, "norm_1", "norm_2", bias=False)

@@ -55,9 +55,9 @@ def _routed_experts(
     up_stack, down_stack = (f"{model.prefix}{module}.{n}" for n in ("gate_up_proj", "down_proj"))
     for expert in range(count):
         for half in (0, 1):
-            place = Stack(up_stack, 2 * expert + half, 2 * count)
+            place = Stack(up_stack, 2 * expert + half, 2 * count, count)
             model.add(f"{module}.{expert}.{names[half]}.weight", Weight(up, stack=place))
-        place = Stack(down_stack, expert, count)
+        place = Stack(down_stack, expert, count, count)
         model.add(f"{module}.{expert}.{names[2]}.weight", Weight(down, stack=place))
     model.activation(f"{module}.act_fn", config.get("hidden_act"))
 
@@ -111,7 +111,7 @@ def gpt_oss_mixture(model: Blueprint, config: Config, layer: str, index: int) ->
     model.tensor(f"{module}.experts.gate_up_proj", count, hidden, interleaved)
     model.tensor(f"{module}.experts.gate_up_proj_bias", count, interleaved)
     model.tensor(f"{module}.experts.down_proj", count, Even(width), hidden)
-    model.tensor(f"{module}.experts.down_proj_bias", count, hidden)
+    model.add(f"{module}.experts.down_proj_bias", Weight((count, hidden), added_once=True))
 
 
 def llama4_mixture(model: Blueprint, config: Config, layer: str, index: int) -> None:

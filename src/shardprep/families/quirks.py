@@ -21,12 +21,6 @@ def window_is_switched_on(config: Config) -> None:
         raise config.wrong("use_sliding_window", "true, since layer_types has sliding layers")
 
 
-def bloom(config: Config) -> None:
-    if config.get("slow_but_exact") and config.get("pretraining_tp") > 1:
-        reason = "with it, BLOOM bypasses its own linear layers and their biases"
-        raise config.wrong("slow_but_exact", f"false: {reason}")
-
-
 def cohere(config: Config) -> None:
     if config.get("logit_scale") is None:
         raise config.missing("logit_scale")

@@ -42,6 +42,7 @@ def t5(model: Blueprint, config: Config) -> None:
                 module = f"{layer}.{index}.{kind}"
                 model.norm(f"{layer}.{index}.layer_norm", hidden)
                 model.attention(module, Attention(heads, size, 2 * size * (stack == "decoder")))
+                model.resize(module, n_heads=Query(heads, 1), inner_dim=Query(heads, size))
                 for name in "qkv":
                     model.linear(f"{module}.{name}", Query(heads, size), hidden)
                 model.linear(f"{module}.o", hidden, Query(heads, size))

@@ -32,6 +32,8 @@ class Family:
     returns_tuples: bool = False  # whether it runs with return_dict off
     token_head: str = "score"  # the module that its token classifier adds
     ignored: tuple[str, ...] = ()  # as in `Blueprint`
+    aliases: Mapping[str, str] = field(default_factory=dict)  # as in `Aliases`
+    context_key: str = "max_position_embeddings"  # with no such key, the context has no limit
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Multimodal:
     text_owns_head: bool = False  # then text_config says whether it is tied, not the top level
     text_prefix: str = "language_model."
     text_body: str = "model"
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
 
 _classic = partial(Family, token_head="classifier")
@@ -85,7 +88,7 @@ _ROUTER = dict.fromkeys(("F16", "BF16"), r"\.gate\.(weight|e_score_correction_bi
 _QWEN3_5 = LlamaLike(hybrid_attention, prediction_layers=True)
 
 FAMILIES: dict[str, Family] = {
-    "bloom": _classic(classic.bloom, checks=(quirks.bloom,), returns_tuples=True),
+    "bloom": _classic(classic.bloom, returns_tuples=True),
     "cohere": Family(_COHERE, checks=(quirks.cohere,)),
     "cohere2": Family(replace(_COHERE, attention=GroupedAttention())),
     "deepseek_v3": Family(
@@ -106,7 +109,11 @@ FAMILIES: dict[str, Family] = {
     "gpt2": _classic(classic.gpt2),
     "gpt_bigcode": _classic(classic.gpt_bigcode),
     "gpt_neo": _classic(classic.gpt_neo, checks=(quirks.gpt_neo,), returns_tuples=True),
-    "gpt_neox": _classic(classic.gpt_neox, rotary=Rotary(0.25, "rotary_pct")),
+    "gpt_neox": _classic(
+        classic.gpt_neox,
+        rotary=Rotary(0.25, "rotary_pct"),
+        aliases={"gpt_neox.": "", "embed_out.": "lm_head."},
+    ),
     "gpt_oss": Family(
         LlamaLike(GroupedAttention(sinks=True), gpt_oss_mixture), {"F16": r"norm\.weight$"}
     ),
@@ -117,8 +124,8 @@ FAMILIES: dict[str, Family] = {
     "ministral": Family(LlamaLike(_NO_BIAS)),
     "ministral3": Family(LlamaLike(_NO_BIAS), checks=(quirks.ministral3,)),
     "mistral": Family(LlamaLike(_NO_BIAS)),
-    "mixtral": Family(LlamaLike(_NO_BIAS, mixtral_mixture)),
-    "mpt": _classic(classic.mpt, returns_tuples=True),
+    "mixtral": Family(LlamaLike(_NO_BIAS, mixtral_mixture), aliases={"block_sparse_moe.": "mlp."}),
+    "mpt": _classic(classic.mpt, returns_tuples=True, context_key="max_seq_len"),
     "olmo2": Family(_OLMO),
     "olmo3": Family(_OLMO),
     "opt": _classic(classic.opt, checks=(quirks.padding_is_a_token,)),
@@ -142,6 +149,7 @@ FAMILIES: dict[str, Family] = {
 }
 
 _PROJECTOR = {"multi_modal_projector.": "multi_modal_projector."}
+_TOWER = {"vision_tower.vision_model.": "vision_tower."}
 _QWEN_VISION = Multimodal(
     towers.qwen_tower,
     {"visual.": "model.visual."},
@@ -151,12 +159,16 @@ _QWEN_VISION = Multimodal(
 
 MULTIMODAL: dict[str, Multimodal] = {
     "gemma3": Multimodal(
-        towers.gemma3_tower, {"vision_tower.": "vision_tower.vision_model.", **_PROJECTOR}
+        towers.gemma3_tower,
+        {"vision_tower.": "vision_tower.vision_model.", **_PROJECTOR},
+        aliases=_TOWER,
     ),
     "llama4": Multimodal(
         towers.llama4_tower, {"vision_model.": "vision_model.", **_PROJECTOR}, text_owns_head=True
     ),
-    "mistral3": Multimodal(towers.mistral3_tower, {"vision_tower.": "vision_tower.", **_PROJECTOR}),
+    "mistral3": Multimodal(
+        towers.mistral3_tower, {"vision_tower.": "vision_tower.", **_PROJECTOR}, aliases=_TOWER
+    ),
     "qwen3_5": _QWEN_VISION,
     "qwen3_5_moe": _QWEN_VISION,
 }

@@ -47,6 +47,9 @@ class Axis(ABC):
     @abstractmethod
     def ranges(self, rank: int, tp: int) -> Ranges: ...
 
+    def share(self, rank: int, tp: int) -> int:
+        return sum(stop - start for start, stop in self.ranges(rank, tp))
+
 
 @dataclass(frozen=True)
 class Even(Axis):
@@ -134,6 +137,18 @@ class Packed(Axis):
         return tuple(ranges)
 
 
+@dataclass(frozen=True)
+class GroupSize:
+    """How many of a rank's query heads share one key/value head."""
+
+    heads: Heads
+
+    def share(self, rank: int, tp: int) -> int:
+        query, key_value = self.heads.of_rank(rank, tp)
+        return len(query) // len(key_value)
+
+
+Size = Axis | GroupSize  # a number that differs from rank to rank
 Axes = tuple[int | Axis, ...]  # a shape in which at most one axis is cut
 
 

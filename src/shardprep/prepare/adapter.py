@@ -11,7 +11,6 @@ from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.json_files import parse_object
 from shardprep.checkpoints.weights_file import read_weights
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.names import bare
 from shardprep.prepare.matching import check_fit
 from shardprep.storage.files import LocalFile
 from shardprep.storage.location import Repository
@@ -56,7 +55,7 @@ class Adapter:
         self.file = LocalFile(repository.local_path(weights))
 
     def apply(self, model: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        usual = {bare(name): name for name in tensors}
+        usual = {model.bare(name): name for name in tensors}
         merged = dict(tensors)
         factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
         tables, strays = set(), []
@@ -64,7 +63,7 @@ class Adapter:
             key = key.removeprefix("base_model.model.")
             factor = _FACTOR.fullmatch(key)
             target = f"{factor[1]}.weight" if factor else key.replace(".base_layer.", ".")
-            if (name := usual.get(bare(target))) is None:
+            if (name := usual.get(model.bare(target))) is None:
                 strays.append(key)
             elif factor:
                 factors[factor[1]][factor[2] or factor[3]] = tensor
@@ -78,7 +77,7 @@ class Adapter:
                 f"its base, {self.config.get('base_model_name_or_path')!s:.200}."
             )
         for module, pair in factors.items():
-            name = usual[bare(f"{module}.weight")]
+            name = usual[model.bare(f"{module}.weight")]
             if name in model.tied or name in model.tied.values():
                 raise self._refusal(f"adapts {module}, whose weight is tied to another")
             weight = model.weights.get(name)

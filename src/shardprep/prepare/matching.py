@@ -8,7 +8,7 @@ from shardprep.base import limits
 from shardprep.base.dtypes import FLOATS, Array, as_bits
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.families.blueprint import Blueprint, Weight
-from shardprep.families.names import bare, is_stale_buffer
+from shardprep.families.names import is_stale_buffer
 from shardprep.geometry.axes import Even, shape_of
 from shardprep.geometry.cuts import Shape
 from shardprep.tensors.cast import cast
@@ -32,7 +32,7 @@ def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str
     """Every weight by its usual name, in the blueprint's order. Absent tied ones are filled in."""
     spellings: dict[str, str] = {}
     for name in stored:
-        if (other := spellings.setdefault(bare(name), name)) != name:
+        if (other := spellings.setdefault(model.bare(name), name)) != name:
             raise ShardprepError(
                 f"The checkpoint holds both {other} and {name}, two names for one tensor. "
                 "Remove the files of the older save."
@@ -40,13 +40,13 @@ def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str
     unused = dict(spellings)
     found: dict[str, Tensor] = {}
     for name, weight in model.weights.items():
-        if (key := bare(name)) in spellings:
+        if (key := model.bare(name)) in spellings:
             found[name] = check_fit(spellings[key], stored[spellings[key]], shape_of(weight.axes))
             del unused[key]
-        elif weight.stack and (key := bare(weight.stack.name)) in spellings:
+        elif weight.stack and (key := model.bare(weight.stack.name)) in spellings:
             found[name] = _unstack(spellings[key], stored[spellings[key]], weight)
             unused.pop(key, None)
-        elif (keys := _one_by_one(bare(name), weight)) and all(key in unused for key in keys):
+        elif (keys := _one_by_one(model.bare(name), weight)) and all(key in unused for key in keys):
             matrices = {unused[key]: stored[unused[key]] for key in keys}
             found[name] = _stack(matrices, shape_of(weight.axes))
             for key in keys:
@@ -103,8 +103,8 @@ def check_fit(name: str, tensor: Tensor, expected: Shape) -> Tensor:
 def _unstack(name: str, stacked: Tensor, weight: Weight) -> Tensor:
     assert weight.stack
     rows, columns = shape_of(weight.axes)
-    per_expert = 2 if weight.stack.name.endswith("gate_up_proj") else 1
-    check_fit(name, stacked, (weight.stack.length // per_expert, rows * per_expert, columns))
+    experts = weight.stack.experts
+    check_fit(name, stacked, (experts, rows * weight.stack.length // experts, columns))
     return row_range(stacked, weight.stack.index_in_stack * rows, rows)
 
 

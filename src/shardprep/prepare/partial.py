@@ -6,7 +6,6 @@ from typing import Any
 from shardprep import families
 from shardprep.families.blueprint import Blueprint, Role
 from shardprep.families.config import model_type_of
-from shardprep.families.names import bare
 from shardprep.families.schema import known
 from shardprep.families.table import MULTIMODAL
 from shardprep.families.tasks import CLASSIFIER_HEADS, architecture_of, unknown_class
@@ -22,12 +21,12 @@ def model_stored(
 ) -> tuple[dict[str, Any], Blueprint]:
     """The config and blueprint of what `names` make up: those given, if nothing is left out."""
     if wrapper := MULTIMODAL.get(values["model_type"]):
-        has_tower = any(bare(name).startswith(tuple(wrapper.vision)) for name in names)
+        has_tower = any(model.bare(name).startswith(tuple(wrapper.vision)) for name in names)
         if not has_tower and (text := _text_alone(values, model)):
             values, model = text, families.describe(text)
             notes.append(f"No vision tower is stored, so this is split as {text['model_type']}.")
     # A base model saves its names with no prefix. With one, the head may have been lost instead.
-    unprefixed = bare(model.embedding_weight) in names
+    unprefixed = model.bare(model.embedding_weight) in names
     if unprefixed and _lacks_head(model, names) and (base := _base_class(values)):
         notes.append(f"No output head is stored, so this loads as {base}, which can't generate.")
         values = values | {"architectures": [base]}
@@ -50,11 +49,13 @@ def _lacks_head(model: Blueprint, names: Collection[str]) -> bool:
     if model.task == "classification":
         heads = list(CLASSIFIER_HEADS)
     elif model.task == "generation" and not model.tie_head:
-        heads = [bare(f"{module}.") for module, role in model.roles.items() if role is Role.HEAD]
+        heads = [
+            model.bare(f"{module}.") for module, role in model.roles.items() if role is Role.HEAD
+        ]
     else:
         return False
     outside_layers = (name for name in names if ".layers." not in name)
-    return not any(bare(name).startswith(tuple(heads)) for name in outside_layers)
+    return not any(model.bare(name).startswith(tuple(heads)) for name in outside_layers)
 
 
 def _base_class(values: dict[str, Any]) -> str | None:

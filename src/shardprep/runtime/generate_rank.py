@@ -12,9 +12,8 @@ from typing import Any
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
+from shardprep.families import context_length
 
-# Most families give the first, or map their own name to it. BLOOM and T5 have no limit.
-_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len")
 _OTHER_TOKENIZER = "Split again with --tokenizer MODEL --force, naming the model's own."
 
 
@@ -67,7 +66,7 @@ def _room_for_answer(ids: Any, config: Any) -> int:
             f"The tokenizer gave token {ids.max()}, and the model has only {text.vocab_size}. "
             f"{_OTHER_TOKENIZER}"
         )
-    context = next(filter(None, (getattr(text, key, None) for key in _CONTEXT_KEYS)), sys.maxsize)
+    context = context_length(config.to_dict()) or sys.maxsize
     if length >= context:
         raise ShardprepError(
             f"The prompt's {length} tokens fill the model's context of {context}. Shorten it."

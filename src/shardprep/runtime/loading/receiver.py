@@ -73,7 +73,7 @@ class Receiver(nn.Module):
         self.slots, self._world, self._device = slots, world, device
         self._dtype = model.config.dtype
         self._computed = computed_buffers(model)  # as they are before DeepSpeed rounds them
-        self._restore_alibi = _alibi_restorer(getattr(model, "transformer", model))
+        self._restore_alibi = _alibi_restorer(model.base_model)
         self._transfer: Transfer | None = None
         self._finish: Callable[[], None] | None = None
         self._problem: ShardprepError | None = None

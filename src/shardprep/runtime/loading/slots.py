@@ -11,7 +11,6 @@ from transformers.pytorch_utils import Conv1D
 
 from shardprep.base.errors import some_of
 from shardprep.families.blueprint import Blueprint, Stack
-from shardprep.families.names import bare
 from shardprep.geometry.cuts import Shape
 from shardprep.runtime.model.layers import ShardLinear
 from shardprep.runtime.model.surgery import mismatch
@@ -98,7 +97,7 @@ def make_slots(
     model: Any, blueprint: Blueprint, manifest: Manifest, rank: int, device: torch.device
 ) -> list[Slot]:
     """By entry. The files and the skeleton must agree on every tensor's name and whole shape."""
-    expected = {bare(name): (name, meta) for name, meta in model.state_dict().items()}
+    expected = {blueprint.bare(name): (name, meta) for name, meta in model.state_dict().items()}
     float32 = _kept_in_float32(model)
     destinations: dict[str, Destination] = {}
     slots = []
@@ -112,25 +111,26 @@ def make_slots(
     for entry in manifest.plan.entries:
         weight = blueprint.weights.get(entry.name)
         stack = weight.stack if weight else None
-        key = bare(stack.name if stack else entry.name)
+        key = blueprint.bare(stack.name if stack else entry.name)
         share = entry.pieces(manifest.plan.tp).shapes[rank]
         if key not in destinations:
             owners, (name, meta) = [owner(key)], expected[key]
             whole, local = entry.shape, share
             if stack:
-                per_expert = stack.length // len(meta)
-                whole, local = ((len(meta), per_expert * s[0], *s[1:]) for s in (whole, local))
+                per_expert = stack.length // stack.experts
+                whole, local = ((stack.experts, per_expert * s[0], *s[1:]) for s in (whole, local))
             if whole != meta.shape:
                 raise mismatch(f"{entry.name} is {list(whole)}, not {list(meta.shape)}")
             dtype = torch.float32 if float32 and re.search(float32, name) else meta.dtype
             dtype = torch.int8 if entry.dtype == "I8" else dtype
-            # Experts add this bias before the ranks' outputs are summed, so only one may.
-            zeroed = rank > 0 and key.endswith("experts.down_proj_bias")
+            zeroed = bool(rank and weight and weight.added_once)
             destinations[key] = Destination(local, dtype, device, owners, zeroed)
         slots.append(Slot(entry.name, TORCH_TYPES[entry.dtype], share, destinations[key], stack))
     for name, source in manifest.tied.items():
-        destinations[bare(source)].owners.append(owner(bare(name)))
-    if missing := sorted(expected.keys() - destinations.keys() - set(map(bare, manifest.tied))):
+        destinations[blueprint.bare(source)].owners.append(owner(blueprint.bare(name)))
+    if missing := sorted(
+        expected.keys() - destinations.keys() - set(map(blueprint.bare, manifest.tied))
+    ):
         raise mismatch(f"they lack {some_of(missing)}")
     return slots
 

@@ -12,7 +12,6 @@ from torch import nn
 
 from shardprep.base.errors import ShardprepError
 from shardprep.families.blueprint import Blueprint, Role
-from shardprep.families.names import bare
 from shardprep.runtime.ranks.fingerprint import fingerprint, mark_caches
 from shardprep.runtime.ranks.world import Group
 
@@ -113,10 +112,10 @@ class Lockstep:
 
 def _modules_that_communicate(model: nn.Module, blueprint: Blueprint) -> dict[str, nn.Module]:
     """Those that hold a sum or a gather, and whose input is the same on every rank."""
-    roles = {bare(f"{name}."): role for name, role in blueprint.roles.items()}
+    roles = {blueprint.bare(f"{name}."): role for name, role in blueprint.roles.items()}
     paths: dict[nn.Module, str] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        if role := roles.get(bare(f"{path}.")):
+        if role := roles.get(blueprint.bare(f"{path}.")):
             names = path.split(".")
             for depth in range(len(names)):
                 parent = ".".join(names[:depth])

@@ -33,7 +33,7 @@ def keep_in_step(
     if not model.can_generate():
         return
     # Layers that keep keys and values all have the same heads; linear attention keeps none.
-    heads = min(blueprint.attentions.values(), key=lambda layer: layer.key_head_size).heads
+    heads = min(blueprint.attentions.values(), key=lambda layer: layer.is_linear).heads
     query, key_value = map(len, heads.of_rank(group.rank, group.size))
     Generating(model, lockstep, group, device)
     Batching(model, lockstep, group, key_value)

@@ -7,10 +7,9 @@ from torch import nn
 
 from shardprep.base.errors import ShardprepError
 from shardprep.families.blueprint import Blueprint, Role
-from shardprep.families.names import bare
 from shardprep.geometry.axes import Even, cut_of
 from shardprep.runtime.model import layers
-from shardprep.runtime.model.heads import keep_own_heads
+from shardprep.runtime.model.heads import narrow_arguments, resize
 from shardprep.runtime.ranks.world import Group
 from shardprep.shards.manifest import Manifest
 
@@ -28,7 +27,8 @@ def model_options(blueprint: Blueprint, manifest: Manifest) -> dict[str, str]:
     for entry in manifest.plan.entries:
         weight = blueprint.weights.get(entry.name)
         name = weight.stack.name if weight and weight.stack else entry.name
-        if name.rpartition(".")[0] in experts and not name.endswith("_bias"):
+        is_matrix = len(entry.shape) == 3 or (weight and weight.stack)
+        if is_matrix and name.rpartition(".")[0] in experts:
             shapes = entry.pieces(manifest.plan.tp).shapes
             if any(size % 8 for shape in shapes for size in shape[-2:]):
                 return {"experts_implementation": "eager"}
@@ -38,6 +38,8 @@ def model_options(blueprint: Blueprint, manifest: Manifest) -> dict[str, str]:
 def cut_model(
     model: Any, blueprint: Blueprint, manifest: Manifest, group: Group, device: torch.device
 ) -> None:
+    if blueprint.obstacle:
+        raise blueprint.obstacle
     entries = {entry.name: entry for entry in manifest.plan.entries}
     entries |= {name: entries[source] for name, source in manifest.tied.items()}
     for name, weight in blueprint.weights.items():
@@ -48,10 +50,12 @@ def cut_model(
         if by_head and entries[name].cut != cut_of(weight.axes, group.size):
             raise mismatch(f"{name} is cut for other attention heads")
 
-    paths = {bare(f"{path}."): path for path, _ in model.named_modules(remove_duplicate=False)}
+    paths = {
+        blueprint.bare(f"{path}."): path for path, _ in model.named_modules(remove_duplicate=False)
+    }
 
     def find(name: str) -> tuple[str, Any]:
-        if (path := paths.get(bare(f"{name}."))) is None:
+        if (path := paths.get(blueprint.bare(f"{name}."))) is None:
             raise mismatch(f"the model has no {name}")
         return path, model.get_submodule(path)
 
@@ -83,10 +87,8 @@ def cut_model(
             module.register_forward_hook(lambda _, __, partial: layers.summed(partial, group))
 
     if group.size > 1:
+        for name, sizes in blueprint.sizes.items():
+            resize(find(name)[1], sizes, group)
         for name, attention in blueprint.attentions.items():
-            keep_own_heads(find(name)[1], attention, model.config, group)
-    if getattr(model.config, "slow_but_exact", False) and model.config.pretraining_tp > 1:
-        raise ShardprepError(
-            "config.json sets slow_but_exact, with which BLOOM bypasses its own linear layers "
-            "and their biases. Set it to false."
-        )
+            if attention.per_head_arguments:
+                narrow_arguments(find(name)[1], attention, group)
