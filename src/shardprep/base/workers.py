@@ -1,4 +1,4 @@
-"""A few threads that take jobs in order, and all stop when one fails or Ctrl-C is pressed."""
+"""A few threads that take tasks in order, and all stop when one fails or Ctrl-C is pressed."""
 
 import contextvars
 import os
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
-Job = TypeVar("Job")
+Task = TypeVar("Task")
 
 
 def thread_count() -> int:
@@ -19,31 +19,31 @@ class Stopped(Exception):
     """Another thread has failed."""
 
 
-class Workers(Generic[Job]):
+class Workers(Generic[Task]):
     def __init__(self, count: int) -> None:
         self._count = count
         self._lock = threading.Lock()
         self._failures: list[BaseException] = []
 
     def check(self, *_: object) -> None:
-        """Long jobs call this between blocks."""
+        """Long tasks call this between blocks."""
         if self._failures:
             raise Stopped
 
     def fail(self, error: BaseException) -> None:
         self._failures.append(error)
 
-    def run(self, work: Callable[[Job], object], jobs: Iterable[Job]) -> None:
-        queue = iter(jobs)
+    def run(self, work: Callable[[Task], object], tasks: Iterable[Task]) -> None:
+        queue = iter(tasks)
 
         def loop() -> None:
             try:
                 while not self._failures:
                     with self._lock:
-                        job = next(queue, None)
-                    if job is None:
+                        task = next(queue, None)
+                    if task is None:
                         return
-                    work(job)
+                    work(task)
             except BaseException as error:
                 self.fail(error)
 

@@ -33,8 +33,8 @@ class Gathered(Tensor):
         hashes = np.empty((pieces.blocks, len(self._places)), "<u8")
         scratch = np.empty(min(self.step, self.rows) * self.width, NUMPY[self.dtype])
         with ExitStack() as stack:
-            streams = [
-                stack.enter_context(file.stream(start, start + size * width))
+            cursors = [
+                stack.enter_context(file.cursor(start, start + size * width))
                 for (file, start), size in zip(self._places, pieces.sizes, strict=True)
             ]
             # The checksum covers the whole tensor, so even a resumed read begins at its start.
@@ -43,7 +43,7 @@ class Gathered(Tensor):
                     begin, end = pieces.offset(rank, block), pieces.offset(rank, block + 1)
                     piece = scratch[: end - begin]
                     if end > begin:
-                        streams[rank].read_at(start + begin * width, raw_bytes(piece))
+                        cursors[rank].read_at(start + begin * width, raw_bytes(piece))
                         pieces.put(rank, block, piece, rows)
                     hashes[block, rank] = block_hash(raw_bytes(piece))
                 if block == pieces.blocks - 1 and tensor_checksum(hashes) != self._checksum:

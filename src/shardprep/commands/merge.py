@@ -39,7 +39,7 @@ def merge(
             "so they are close to the original model's but not equal."
         )
     plan = make_plan(model.items, 1, MERGED, part_size)
-    small_files = read_side_files(source) | {"config.json": dump_object(output_config(model))}
+    side_files = read_side_files(source) | {"config.json": dump_object(output_config(model))}
     index = {
         "metadata": {"total_size": sum(entry.nbytes for entry in plan.entries)},
         "weight_map": {
@@ -48,7 +48,7 @@ def merge(
             for entry in entries
         },
     }
-    job = Job(plan, model.tensors, model.files, small_files, settings=MERGED.name)
+    job = Job(plan, model.tensors, model.files, side_files, settings=MERGED.name)
     sources = [source.folder] if source.folder else []
     with job.writing(folder, sources, force, "Merging", [_INDEX]) as written:
         assert written  # only a shard folder is ever found already finished

@@ -78,12 +78,12 @@ def split(
     words = None if tokenizer is None else open_repository(tokenizer, ("tokenizer_config.json",))
     trained = [lora.repository for lora in loras]  # training may have changed the chat template
     words = words or next((r for r in reversed(trained) if has_tokenizer(r.names())), None)
-    small_files = read_side_files(source, words)
-    small_files["config.json"] = dump_object(output_config(prepared))
-    small_files[DEEPSPEED_JSON] = dump_object(deepspeed_json(final_plan))
+    side_files = read_side_files(source, words)
+    side_files["config.json"] = dump_object(output_config(prepared))
+    side_files[DEEPSPEED_JSON] = dump_object(deepspeed_json(final_plan))
     for note in prepared.notes:
         say(note)
-    if not has_tokenizer(small_files):
+    if not has_tokenizer(side_files):
         say(f"Warning: {source.label} has no tokenizer. To include one, add --tokenizer MODEL.")
     previous = prepared.previous
     origin = previous.origin if previous else source.origin
@@ -97,15 +97,13 @@ def split(
     settings = json.dumps([source.origin.commit, final_layout.name, [a.config for a in loras]])
     sources = [r.folder for r in (source, words, *trained) if r and r.folder]
     step = Step(cast_to, quantize, tuple(repository.origin for repository in trained))
-    job = Job(plan, prepared.tensors, prepared.files, small_files, settings)
+    job = Job(plan, prepared.tensors, prepared.files, side_files, settings)
     pt_files = part_names(final_plan) if final_layout is KERNEL_PT else []
     with job.writing(folder, sources, force, "Splitting", pt_files) as written:
         if written is None:
             say(f"{folder} already holds these shards.")
         else:
-            files = {
-                n: FileRecord(len(d), file_checksum(d)) for n, d in sorted(small_files.items())
-            }
+            files = {n: FileRecord(len(d), file_checksum(d)) for n, d in sorted(side_files.items())}
             if pt_files:
                 for old, new in zip(part_names(plan), pt_files, strict=True):
                     files[new] = save_as_pt(folder / old, folder / new)

@@ -40,22 +40,22 @@ def configs_of(values: Mapping[str, Any]) -> tuple[Config, Config]:
 def describe(values: Mapping[str, Any]) -> Blueprint:
     """Refuses only what it can't describe, so that any shards that exist can be read."""
     config, text = configs_of(values)
-    model, family = blank_blueprint(config), FAMILIES[text.model_type]
-    model.bare = Aliases(tuple(family.aliases.items()))
+    blueprint, family = blank_blueprint(config), FAMILIES[text.model_type]
+    blueprint.bare = Aliases(tuple(family.aliases.items()))
     if wrapper := MULTIMODAL.get(config.model_type):
-        model.bare = Aliases((*model.bare.pairs, *wrapper.aliases.items()))
+        blueprint.bare = Aliases((*blueprint.bare.pairs, *wrapper.aliases.items()))
         assert isinstance(family.describe, LlamaLike)
         text_ties = text.flag("tie_word_embeddings")
-        model.tie_head = text_ties if wrapper.text_owns_head else model.tie_head
-        model.expects_own_head = not (text_ties or values.get("tie_word_embeddings"))
-        model.prefix = wrapper.text_prefix
-        model.copied.update(wrapper.vision)
-        family.describe(model, text, wrapper.text_body)
+        blueprint.tie_head = text_ties if wrapper.text_owns_head else blueprint.tie_head
+        blueprint.expects_own_head = not (text_ties or values.get("tie_word_embeddings"))
+        blueprint.prefix = wrapper.text_prefix
+        blueprint.copied.update(wrapper.vision)
+        family.describe(blueprint, text, wrapper.text_body)
     else:
-        model.never_rounded = family.never_rounded
-        model.ignored += family.ignored
-        family.describe(model, config)
-    return model
+        blueprint.never_rounded = family.never_rounded
+        blueprint.ignored += family.ignored
+        family.describe(blueprint, config)
+    return blueprint
 
 
 def context_length(values: Mapping[str, Any]) -> int | None:
@@ -70,13 +70,13 @@ def mended(values: Mapping[str, Any]) -> dict[str, Any]:
     return dict(given) if text is config else {**values, "text_config": given}
 
 
-def vet(model: Blueprint, values: Mapping[str, Any]) -> None:
+def vet(blueprint: Blueprint, values: Mapping[str, Any]) -> None:
     """Refuses what would not load or run, and adds the shapes of what is only copied."""
     config, text = configs_of(mended(values))
     family = FAMILIES[text.model_type]
-    if model.obstacle:
-        raise model.obstacle
-    if model.auto_class not in config.schema.classes:
+    if blueprint.obstacle:
+        raise blueprint.obstacle
+    if blueprint.auto_class not in config.schema.classes:
         raise ShardprepError(unknown_class(config))
     for part in (config, *filter(None, map(config.part, config.schema.parts))):
         check_fields(part)
@@ -85,21 +85,23 @@ def vet(model: Blueprint, values: Mapping[str, Any]) -> None:
         check(text)
     if isinstance(family.describe, LlamaLike):
         padding_is_a_token(text)
-    model.copy_shapes = head_shapes(model, config, family.token_head)
+    blueprint.copy_shapes = head_shapes(blueprint, config, family.token_head)
     if wrapper := MULTIMODAL.get(config.model_type):
-        _describe_tower(model, wrapper, config, text)
-    check_model(model, config, text, family.returns_tuples)
+        _describe_tower(blueprint, wrapper, config, text)
+    check_model(blueprint, config, text, family.returns_tuples)
 
 
-def _describe_tower(model: Blueprint, wrapper: Multimodal, config: Config, text: Config) -> None:
+def _describe_tower(
+    blueprint: Blueprint, wrapper: Multimodal, config: Config, text: Config
+) -> None:
     vision = config.part("vision_config")
     if vision and vision.model_type == config.schema.parts["vision_config"].model_type:
         tower = Blueprint(tie_head=False)
         wrapper.tower(tower, config, vision, text.size("hidden_size"))
-        model.activations |= tower.activations
-        model.copy_shapes |= {name: shape_of(w.axes) for name, w in tower.weights.items()}
+        blueprint.activations |= tower.activations
+        blueprint.copy_shapes |= {name: shape_of(w.axes) for name, w in tower.weights.items()}
     else:  # another model's tower, which only loading can check
-        model.copy_shapes = {}
+        blueprint.copy_shapes = {}
 
 
 def _unsupported(model_type: object, has_code: bool) -> ShardprepError:

@@ -30,7 +30,7 @@ class GroupedAttention:
     qk_norm: Literal["shared", "per head", "across heads", "layernorm"] = "shared"
     has_qk_norm: Switch = False
 
-    def __call__(self, model: Blueprint, config: Config, layer: str, index: int) -> None:
+    def __call__(self, blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
         module, hidden = f"{layer}.self_attn", config.size("hidden_size")
         count = config.size("num_attention_heads")
         heads = config.heads(count, config.size("num_key_value_heads", otherwise=count))
@@ -38,60 +38,64 @@ class GroupedAttention:
         if not size:
             raise config.wrong("hidden_size", f"at least the {count} attention heads")
         query, key_value = Query(heads, size), KeyValue(heads, size)
-        model.attention(module, Attention(heads, size, cached_per_head=2 * size))
-        model.resize(module, num_key_value_groups=GroupSize(heads))
+        blueprint.attention(module, Attention(heads, size, cached_per_head=2 * size))
+        blueprint.resize(module, num_key_value_groups=GroupSize(heads))
         bias = is_on(self.qkv_bias, config)
         if self.fused:
             in_config = {"config.num_attention_heads": Query(heads, 1)}
-            model.resize(module, num_key_value_heads=KeyValue(heads, 1), **in_config)
-            model.linear(f"{module}.qkv_proj", Packed((query, key_value, key_value)), hidden, bias)
+            blueprint.resize(module, num_key_value_heads=KeyValue(heads, 1), **in_config)
+            blueprint.linear(
+                f"{module}.qkv_proj", Packed((query, key_value, key_value)), hidden, bias
+            )
         else:
-            model.linear(f"{module}.q_proj", Query(heads, size * (1 + self.gated)), hidden, bias)
-            model.linear(f"{module}.k_proj", key_value, hidden, bias)
-            model.linear(f"{module}.v_proj", key_value, hidden, bias)
-        model.linear(f"{module}.{self.output}", hidden, query, is_on(self.output_bias, config))
+            blueprint.linear(
+                f"{module}.q_proj", Query(heads, size * (1 + self.gated)), hidden, bias
+            )
+            blueprint.linear(f"{module}.k_proj", key_value, hidden, bias)
+            blueprint.linear(f"{module}.v_proj", key_value, hidden, bias)
+        blueprint.linear(f"{module}.{self.output}", hidden, query, is_on(self.output_bias, config))
         if self.sinks:
-            model.tensor(f"{module}.sinks", Query(heads, 1))
+            blueprint.tensor(f"{module}.sinks", Query(heads, 1))
         if is_on(self.has_qk_norm, config):
-            self._norm(model, f"{module}.q", Query, heads, size)
-            self._norm(model, f"{module}.k", KeyValue, heads, size)
+            self._norm(blueprint, f"{module}.q", Query, heads, size)
+            self._norm(blueprint, f"{module}.k", KeyValue, heads, size)
 
     def _norm(
-        self, model: Blueprint, stem: str, axis: type[Query | KeyValue], heads: Heads, size: int
+        self, blueprint: Blueprint, stem: str, axis: type[Query | KeyValue], heads: Heads, size: int
     ) -> None:
         if self.qk_norm == "shared":
-            model.norm(f"{stem}_norm", size)
+            blueprint.norm(f"{stem}_norm", size)
         elif self.qk_norm == "layernorm":
-            model.norm(f"{stem}_layernorm", size, bias=True)
+            blueprint.norm(f"{stem}_layernorm", size, bias=True)
         elif self.qk_norm == "per head":
-            model.tensor(f"{stem}_norm.weight", axis(heads, 1), size)
+            blueprint.tensor(f"{stem}_norm.weight", axis(heads, 1), size)
         else:
-            model.tensor(f"{stem}_norm.weight", axis(heads, size))
-            model.role(f"{stem}_norm", Role.NORM_ACROSS_HEADS)
+            blueprint.tensor(f"{stem}_norm.weight", axis(heads, size))
+            blueprint.role(f"{stem}_norm", Role.NORM_ACROSS_HEADS)
 
 
-def latent_attention(model: Blueprint, config: Config, layer: str, index: int) -> None:
+def latent_attention(blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
     """DeepSeek: every rank computes the small latents, and expands them for its own heads."""
     module, hidden = f"{layer}.self_attn", config.size("hidden_size")
     count, bias = config.size("num_attention_heads"), config.flag("attention_bias")
     heads = Heads(count, count)
     plain, rotary = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
     value, latent = config.size("v_head_dim"), config.size("kv_lora_rank")
-    model.attention(module, Attention(heads, value, 0, cached_on_every_rank=latent + rotary))
-    model.resize(module, num_heads=Query(heads, 1))
+    blueprint.attention(module, Attention(heads, value, 0, cached_on_every_rank=latent + rotary))
+    blueprint.resize(module, num_heads=Query(heads, 1))
     if query_latent := config.size("q_lora_rank", otherwise=0):
-        model.linear(f"{module}.q_a_proj", query_latent, hidden, bias)
-        model.norm(f"{module}.q_a_layernorm", query_latent)
-        model.linear(f"{module}.q_b_proj", Query(heads, plain + rotary), query_latent)
+        blueprint.linear(f"{module}.q_a_proj", query_latent, hidden, bias)
+        blueprint.norm(f"{module}.q_a_layernorm", query_latent)
+        blueprint.linear(f"{module}.q_b_proj", Query(heads, plain + rotary), query_latent)
     else:
-        model.linear(f"{module}.q_proj", Query(heads, plain + rotary), hidden)
-    model.linear(f"{module}.kv_a_proj_with_mqa", latent + rotary, hidden, bias)
-    model.norm(f"{module}.kv_a_layernorm", latent)
-    model.linear(f"{module}.kv_b_proj", Query(heads, plain + value), latent)
-    model.linear(f"{module}.o_proj", hidden, Query(heads, value), bias)
+        blueprint.linear(f"{module}.q_proj", Query(heads, plain + rotary), hidden)
+    blueprint.linear(f"{module}.kv_a_proj_with_mqa", latent + rotary, hidden, bias)
+    blueprint.norm(f"{module}.kv_a_layernorm", latent)
+    blueprint.linear(f"{module}.kv_b_proj", Query(heads, plain + value), latent)
+    blueprint.linear(f"{module}.o_proj", hidden, Query(heads, value), bias)
 
 
-def hybrid_attention(model: Blueprint, config: Config, layer: str, index: int) -> None:
+def hybrid_attention(blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
     """Qwen3.5: gated attention in some layers, a gated delta net in the others."""
     kinds = config.items("layer_types")
     if kinds is None:
@@ -101,7 +105,7 @@ def hybrid_attention(model: Blueprint, config: Config, layer: str, index: int) -
     else:
         raise config.wrong("layer_types", "a list with an entry for each layer")
     if full:
-        GroupedAttention(gated=True, has_qk_norm=True)(model, config, layer, index)
+        GroupedAttention(gated=True, has_qk_norm=True)(blueprint, config, layer, index)
         return
     module, hidden = f"{layer}.linear_attn", config.size("hidden_size")
     # Value heads share key heads just as query heads share key/value heads elsewhere.
@@ -109,17 +113,17 @@ def hybrid_attention(model: Blueprint, config: Config, layer: str, index: int) -
     key_size, value_size = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
     key, value, per_head = KeyValue(heads, key_size), Query(heads, value_size), Query(heads, 1)
     qkv = Packed((key, key, value))
-    model.attention(module, Attention(heads, value_size, 0, is_linear=True))
-    model.resize(module, num_v_heads=per_head, num_k_heads=KeyValue(heads, 1))
-    model.resize(module, key_dim=key, value_dim=value, conv_dim=qkv)
-    model.resize(f"{module}.conv1d", in_channels=qkv, out_channels=qkv, groups=qkv)
-    model.linear(f"{module}.in_proj_qkv", qkv, hidden)
-    model.linear(f"{module}.in_proj_z", value, hidden)
-    model.linear(f"{module}.out_proj", hidden, value)
-    model.tensor(f"{module}.in_proj_a.weight", per_head, hidden)
-    model.tensor(f"{module}.in_proj_b.weight", per_head, hidden)
+    blueprint.attention(module, Attention(heads, value_size, 0, is_linear=True))
+    blueprint.resize(module, num_v_heads=per_head, num_k_heads=KeyValue(heads, 1))
+    blueprint.resize(module, key_dim=key, value_dim=value, conv_dim=qkv)
+    blueprint.resize(f"{module}.conv1d", in_channels=qkv, out_channels=qkv, groups=qkv)
+    blueprint.linear(f"{module}.in_proj_qkv", qkv, hidden)
+    blueprint.linear(f"{module}.in_proj_z", value, hidden)
+    blueprint.linear(f"{module}.out_proj", hidden, value)
+    blueprint.tensor(f"{module}.in_proj_a.weight", per_head, hidden)
+    blueprint.tensor(f"{module}.in_proj_b.weight", per_head, hidden)
     kernel = config.size("linear_conv_kernel_dim")
-    model.tensor(f"{module}.conv1d.weight", qkv, 1, kernel)
-    model.tensor(f"{module}.A_log", per_head)
-    model.tensor(f"{module}.dt_bias", per_head)
-    model.norm(f"{module}.norm", value_size)
+    blueprint.tensor(f"{module}.conv1d.weight", qkv, 1, kernel)
+    blueprint.tensor(f"{module}.A_log", per_head)
+    blueprint.tensor(f"{module}.dt_bias", per_head)
+    blueprint.norm(f"{module}.norm", value_size)

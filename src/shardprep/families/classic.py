@@ -23,12 +23,12 @@ class _Decoder:
 
     def __init__(
         self,
-        model: Blueprint,
+        blueprint: Blueprint,
         config: Config,
         activation: str = "activation_function",
         hidden: tuple[str, ...] = ("hidden_size",),
     ) -> None:
-        self.model, self.config = model, config
+        self.blueprint, self.config = blueprint, config
         self.activation = config.get(activation) if activation else "gelu"
         self.hidden, self.depth = config.size(*hidden), config.size("num_hidden_layers")
         count = config.size("num_attention_heads")
@@ -60,14 +60,14 @@ class _Decoder:
         return GroupedQkv(self.heads, self.head_size)
 
     def embedding(self, module: str) -> None:
-        self.model.embedding(module, self.config.size("vocab_size"), self.hidden)
+        self.blueprint.embedding(module, self.config.size("vocab_size"), self.hidden)
 
     def layers(self, module: str) -> Iterator[str]:
         return (f"{module}.{index}" for index in range(self.depth))
 
     def norms(self, parent: str, *names: str, bias: bool = True) -> None:
         for name in names:
-            self.model.norm(f"{parent}.{name}", self.hidden, bias)
+            self.blueprint.norm(f"{parent}.{name}", self.hidden, bias)
 
     def attention(
         self,
@@ -80,11 +80,11 @@ class _Decoder:
         """`inputs` is None for separate q_proj, k_proj and v_proj."""
         size, arguments = self.head_size, self.per_head_arguments
         attention = Attention(self.heads, size, 2 * size, per_head_arguments=arguments)
-        self.model.attention(module, attention)
-        self.model.resize(module, **self.sizes)
+        self.blueprint.attention(module, attention)
+        self.blueprint.resize(module, **self.sizes)
         for name, axis in (inputs or {f"{kind}_proj": self.query for kind in "qkv"}).items():
-            self.model.linear(f"{module}.{name}", axis, self.hidden, biases[0], transposed)
-        self.model.linear(f"{module}.{output}", self.hidden, self.query, biases[1], transposed)
+            self.blueprint.linear(f"{module}.{name}", axis, self.hidden, biases[0], transposed)
+        self.blueprint.linear(f"{module}.{output}", self.hidden, self.query, biases[1], transposed)
 
     def mlp(
         self,
@@ -97,56 +97,56 @@ class _Decoder:
         activation: str = "act",
     ) -> None:
         inner = Even(self.config.size(*filter(None, [width_key]), otherwise=4 * self.hidden))
-        self.model.linear(f"{module}.{up}", inner, self.hidden, bias, transposed)
-        self.model.linear(f"{module}.{down}", self.hidden, inner, bias, transposed)
-        self.model.activation(f"{module}.{activation}", self.activation)
+        self.blueprint.linear(f"{module}.{up}", inner, self.hidden, bias, transposed)
+        self.blueprint.linear(f"{module}.{down}", self.hidden, inner, bias, transposed)
+        self.blueprint.activation(f"{module}.{activation}", self.activation)
 
 
-def opt(model: Blueprint, config: Config) -> None:
-    net, body = _Decoder(model, config), "model.decoder"
+def opt(blueprint: Blueprint, config: Config) -> None:
+    net, body = _Decoder(blueprint, config), "model.decoder"
     bias, affine = map(config.flag, ("enable_bias", "layer_norm_elementwise_affine"))
     net.sizes = {"num_heads": net.head_count}
     narrow = config.size("word_embed_proj_dim", otherwise=net.hidden)
-    model.embedding(f"{body}.embed_tokens", config.size("vocab_size"), narrow)
+    blueprint.embedding(f"{body}.embed_tokens", config.size("vocab_size"), narrow)
     positions = config.size("max_position_embeddings") + 2
-    model.tensor(f"{body}.embed_positions.weight", positions, net.hidden)
+    blueprint.tensor(f"{body}.embed_positions.weight", positions, net.hidden)
     if narrow != net.hidden:
-        model.tensor(f"{body}.project_in.weight", net.hidden, narrow)
-        model.tensor(f"{body}.project_out.weight", narrow, net.hidden)
+        blueprint.tensor(f"{body}.project_in.weight", net.hidden, narrow)
+        blueprint.tensor(f"{body}.project_out.weight", narrow, net.hidden)
     for layer in net.layers(f"{body}.layers"):
         if affine:
             net.norms(layer, "self_attn_layer_norm", "final_layer_norm")
         net.attention(f"{layer}.self_attn", None, "out_proj", (bias, bias))
         net.mlp(layer, "fc1", "fc2", "ffn_dim", bias, activation="activation_fn")
     if not config.flag("do_layer_norm_before") or config.flag("_remove_final_layer_norm"):
-        model.ignored.append("decoder.final_layer_norm.")
+        blueprint.ignored.append("decoder.final_layer_norm.")
     elif affine:
         net.norms(body, "final_layer_norm")
-    model.head()
+    blueprint.head()
 
 
 def _with_position_table(net: _Decoder) -> Iterator[str]:
     """The frame of GPT-2 and its descendants; yields each layer for its attention and MLP."""
     net.embedding("transformer.wte")
     positions = net.config.size("max_position_embeddings")
-    net.model.tensor("transformer.wpe.weight", positions, net.hidden)
+    net.blueprint.tensor("transformer.wpe.weight", positions, net.hidden)
     for layer in net.layers("transformer.h"):
         net.norms(layer, "ln_1", "ln_2")
         yield layer
     net.norms("transformer", "ln_f")
-    net.model.head()
+    net.blueprint.head()
 
 
-def gpt2(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config)
+def gpt2(blueprint: Blueprint, config: Config) -> None:
+    net = _Decoder(blueprint, config)
     net.sizes = {"num_heads": net.head_count, "split_size": net.query}
     for layer in _with_position_table(net):
         net.attention(f"{layer}.attn", {"c_attn": net.qkv_by_kind}, "c_proj", transposed=True)
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "n_inner", transposed=True)
 
 
-def gpt_bigcode(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config)
+def gpt_bigcode(blueprint: Blueprint, config: Config) -> None:
+    net = _Decoder(blueprint, config)
     if config.flag("multi_query"):
         net.heads = Heads(net.heads.query, 1)
     net.sizes = {"num_heads": net.head_count, "embed_dim": net.query}
@@ -157,16 +157,16 @@ def gpt_bigcode(model: Blueprint, config: Config) -> None:
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "n_inner")
 
 
-def gpt_neo(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config)
+def gpt_neo(blueprint: Blueprint, config: Config) -> None:
+    net = _Decoder(blueprint, config)
     net.sizes = {"num_heads": net.head_count}
     for layer in _with_position_table(net):
         net.attention(f"{layer}.attn.attention", None, "out_proj", (False, True))
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "intermediate_size")
 
 
-def gptj(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config)
+def gptj(blueprint: Blueprint, config: Config) -> None:
+    net = _Decoder(blueprint, config)
     net.sizes = {"num_attention_heads": net.head_count}
     net.embedding("transformer.wte")
     for layer in net.layers("transformer.h"):
@@ -174,11 +174,11 @@ def gptj(model: Blueprint, config: Config) -> None:
         net.attention(f"{layer}.attn", None, "out_proj", (False, False))
         net.mlp(f"{layer}.mlp", "fc_in", "fc_out", "n_inner")
     net.norms("transformer", "ln_f")
-    model.head(bias=True)
+    blueprint.head(bias=True)
 
 
-def gpt_neox(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "hidden_act")
+def gpt_neox(blueprint: Blueprint, config: Config) -> None:
+    net = _Decoder(blueprint, config, "hidden_act")
     bias = config.flag("attention_bias")
     net.embedding("gpt_neox.embed_in")
     for layer in net.layers("gpt_neox.layers"):
@@ -187,26 +187,26 @@ def gpt_neox(model: Blueprint, config: Config) -> None:
         net.attention(f"{layer}.attention", qkv, "dense", (bias, bias))
         net.mlp(f"{layer}.mlp", "dense_h_to_4h", "dense_4h_to_h", "intermediate_size")
     net.norms("gpt_neox", "final_layer_norm")
-    model.head("embed_out")
+    blueprint.head("embed_out")
 
 
-def bloom(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "", ("n_embed", "hidden_size"))
+def bloom(blueprint: Blueprint, config: Config) -> None:
+    net = _Decoder(blueprint, config, "", ("n_embed", "hidden_size"))
     net.sizes, net.per_head_arguments = {"num_heads": net.head_count}, ("alibi",)
     if config.get("slow_but_exact") and config.size("pretraining_tp", otherwise=1, least=0) > 1:
         reason = "with it, BLOOM bypasses its own linear layers and their biases"
-        model.obstacle = config.wrong("slow_but_exact", f"false: {reason}")
+        blueprint.obstacle = config.wrong("slow_but_exact", f"false: {reason}")
     net.embedding("transformer.word_embeddings")
     net.norms("transformer", "word_embeddings_layernorm", "ln_f")
     for layer in net.layers("transformer.h"):
         net.norms(layer, "input_layernorm", "post_attention_layernorm")
         net.attention(f"{layer}.self_attention", {"query_key_value": net.qkv_by_group}, "dense")
         net.mlp(f"{layer}.mlp", "dense_h_to_4h", "dense_4h_to_h")
-    model.head()
+    blueprint.head()
 
 
-def falcon(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "activation", ("n_embed", "hidden_size"))
+def falcon(blueprint: Blueprint, config: Config) -> None:
+    net = _Decoder(blueprint, config, "activation", ("n_embed", "hidden_size"))
     bias, grouped, count = (
         config.flag("bias"),
         config.flag("new_decoder_architecture"),
@@ -231,11 +231,11 @@ def falcon(model: Blueprint, config: Config) -> None:
         net.attention(f"{layer}.self_attention", qkv, "dense", (bias, bias))
         net.mlp(f"{layer}.mlp", "dense_h_to_4h", "dense_4h_to_h", "ffn_hidden_size", bias)
     net.norms("transformer", "ln_f")
-    model.head()
+    blueprint.head()
 
 
-def mpt(model: Blueprint, config: Config) -> None:
-    net = _Decoder(model, config, "")
+def mpt(blueprint: Blueprint, config: Config) -> None:
+    net = _Decoder(blueprint, config, "")
     net.sizes, net.per_head_arguments = {"n_heads": net.head_count}, ("position_bias",)
     net.embedding("transformer.wte")
     for layer in net.layers("transformer.blocks"):
@@ -243,4 +243,4 @@ def mpt(model: Blueprint, config: Config) -> None:
         net.attention(f"{layer}.attn", {"Wqkv": net.qkv_by_kind}, "out_proj", (False, False))
         net.mlp(f"{layer}.ffn", "up_proj", "down_proj", bias=False)
     net.norms("transformer", "norm_f", bias=False)
-    model.head()
+    blueprint.head()

@@ -33,7 +33,7 @@ _TIE = "tie_word_embeddings"
 _POSITION_TABLES = ("gpt2", "gpt_bigcode", "gpt_neo")
 
 
-def was_understood(values: Mapping[str, Any], model: Blueprint) -> bool:
+def was_understood(values: Mapping[str, Any], blueprint: Blueprint) -> bool:
     config, text = configs_of(values)
     sizes = [key for key in _SIZES if key not in _WITH_DEFAULTS.get(text.model_type, ())]
     sizes += ["max_position_embeddings"] if text.model_type in _POSITION_TABLES else []
@@ -44,10 +44,10 @@ def was_understood(values: Mapping[str, Any], model: Blueprint) -> bool:
         not {config.model_type, text.model_type} <= _TYPES
         or named_type != text.model_type
         or any(text.declares(key) and not text.gives(key) for key in sizes)
-        or model.activations & {"prelu", "xielu"}
-        or any(0 in weight.axes for weight in model.weights.values())
-        or (model.tie_head and config.model_type == "llama4" and not config.get(_TIE))
-        or (text.model_type == "t5" and _is_new_t5(text, model.auto_class))
+        or blueprint.activations & {"prelu", "xielu"}
+        or any(0 in weight.axes for weight in blueprint.weights.values())
+        or (blueprint.tie_head and config.model_type == "llama4" and not config.get(_TIE))
+        or (text.model_type == "t5" and _is_new_t5(text, blueprint.auto_class))
         or (text.model_type == "qwen3_5_moe_text" and _has_qwen3_keys(text))
     )
 

@@ -23,18 +23,18 @@ class LlamaLike:
     head_bias: bool = False
     prediction_layers: bool = False  # extra layers after the last, for speculative decoding
 
-    def __call__(self, model: Blueprint, config: Config, body: str = "model") -> None:
+    def __call__(self, blueprint: Blueprint, config: Config, body: str = "model") -> None:
         hidden, layers = config.size("hidden_size"), config.size("num_hidden_layers")
-        model.embedding(f"{body}.embed_tokens", config.size("vocab_size"), hidden)
+        blueprint.embedding(f"{body}.embed_tokens", config.size("vocab_size"), hidden)
         for index in range(layers):
             layer = f"{body}.layers.{index}"
             for norm in self.norms:
-                model.norm(f"{layer}.{norm}", hidden, self.norm_bias)
-            self.attention(model, config, layer, index)
-            self.feed_forward(model, config, layer, index)
-        model.norm(f"{body}.{self.final_norm}", hidden, self.norm_bias)
-        model.head(bias=self.head_bias)
+                blueprint.norm(f"{layer}.{norm}", hidden, self.norm_bias)
+            self.attention(blueprint, config, layer, index)
+            self.feed_forward(blueprint, config, layer, index)
+        blueprint.norm(f"{body}.{self.final_norm}", hidden, self.norm_bias)
+        blueprint.head(bias=self.head_bias)
         if self.prediction_layers:
             # transformers skips the first of them even where the config counts none.
             extra = min(config.size("num_nextn_predict_layers", otherwise=1, least=0) or 1, layers)
-            model.ignored += ["mtp.", *(f"layers.{layers + index}." for index in range(extra))]
+            blueprint.ignored += ["mtp.", *(f"layers.{layers + index}." for index in range(extra))]

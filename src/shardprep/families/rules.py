@@ -60,16 +60,16 @@ def _check_labels(config: Config) -> None:
         raise config.wrong("problem_type", "regression, since there is one label")
 
 
-def check_model(model: Blueprint, config: Config, text: Config, returns_tuples: bool) -> None:
-    if strange := model.activations - set(known("activations")):
+def check_model(blueprint: Blueprint, config: Config, text: Config, returns_tuples: bool) -> None:
+    if strange := blueprint.activations - set(known("activations")):
         raise ShardprepError(
             f"config.json names the activation {min(strange)!r:.60}, which transformers does not "
             f"have. {RESTORE}"
         )
     has_encoder = "AutoModelForSeq2SeqLM" in config.schema.classes
-    if model.task == "generation" and bool(config.get("is_encoder_decoder")) != has_encoder:
+    if blueprint.task == "generation" and bool(config.get("is_encoder_decoder")) != has_encoder:
         raise config.wrong("is_encoder_decoder", str(has_encoder).lower())
-    for part in (config, text) if model.task != "bare" and not returns_tuples else ():
+    for part in (config, text) if blueprint.task != "bare" and not returns_tuples else ():
         unset = part.get("return_dict") is None and config is not text
         if unset or part.get("return_dict") is False:
             raise part.wrong("return_dict", "true")

@@ -12,7 +12,7 @@ def t5_feed_forward(config: Config) -> tuple[bool, object]:
     return gated, config.get("dense_act_fn", kind.removeprefix("gated-"))
 
 
-def t5(model: Blueprint, config: Config) -> None:
+def t5(blueprint: Blueprint, config: Config) -> None:
     hidden, size = config.size("d_model"), config.size("d_kv")
     count, inner = config.size("num_heads"), Even(config.size("d_ff"))
     heads, depth = Heads(count, count), config.size("num_layers")
@@ -21,16 +21,16 @@ def t5(model: Blueprint, config: Config) -> None:
     declared = Config({k: v for k, v in config.given.items() if k == "num_layers"}, "t5")
     decoder_depth = config.size("num_decoder_layers", otherwise=declared.size("num_layers"))
     depths = {"encoder": depth, "decoder": decoder_depth}
-    if model.auto_class in ("AutoModelForTextEncoding", "AutoModelForTokenClassification"):
+    if blueprint.auto_class in ("AutoModelForTextEncoding", "AutoModelForTokenClassification"):
         del depths["decoder"]
-        model.ignored.append("decoder.")
+        blueprint.ignored.append("decoder.")
 
-    model.embedding("shared", config.size("vocab_size"), hidden)
+    blueprint.embedding("shared", config.size("vocab_size"), hidden)
     for stack, blocks in depths.items():
-        model.add(f"{stack}.embed_tokens.weight", model.weights["shared.weight"])
-        model.role(f"{stack}.embed_tokens", Role.EMBEDDING)
-        model.tied[f"{stack}.embed_tokens.weight"] = "shared.weight"
-        model.tensor(
+        blueprint.add(f"{stack}.embed_tokens.weight", blueprint.weights["shared.weight"])
+        blueprint.role(f"{stack}.embed_tokens", Role.EMBEDDING)
+        blueprint.tied[f"{stack}.embed_tokens.weight"] = "shared.weight"
+        blueprint.tensor(
             f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
             config.size("relative_attention_num_buckets"),
             Query(heads, 1),
@@ -40,21 +40,23 @@ def t5(model: Blueprint, config: Config) -> None:
             layer = f"{stack}.block.{block}.layer"
             for index, kind in enumerate(kinds):
                 module = f"{layer}.{index}.{kind}"
-                model.norm(f"{layer}.{index}.layer_norm", hidden)
-                model.attention(module, Attention(heads, size, 2 * size * (stack == "decoder")))
-                model.resize(module, n_heads=Query(heads, 1), inner_dim=Query(heads, size))
+                blueprint.norm(f"{layer}.{index}.layer_norm", hidden)
+                blueprint.attention(module, Attention(heads, size, 2 * size * (stack == "decoder")))
+                blueprint.resize(module, n_heads=Query(heads, 1), inner_dim=Query(heads, size))
                 for name in "qkv":
-                    model.linear(f"{module}.{name}", Query(heads, size), hidden)
-                model.linear(f"{module}.o", hidden, Query(heads, size))
+                    blueprint.linear(f"{module}.{name}", Query(heads, size), hidden)
+                blueprint.linear(f"{module}.o", hidden, Query(heads, size))
             layer += f".{len(kinds)}"
-            model.norm(f"{layer}.layer_norm", hidden)
+            blueprint.norm(f"{layer}.layer_norm", hidden)
             for name in ("wi_0", "wi_1") if gated else ("wi",):
-                model.linear(f"{layer}.DenseReluDense.{name}", inner, hidden)
-            model.linear(f"{layer}.DenseReluDense.wo", hidden, inner)
-            model.activation(f"{layer}.DenseReluDense.act", activation)
-        model.norm(f"{stack}.final_layer_norm", hidden)
-    model.ignored.append("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.")
-    model.tie_head = True  # whatever the config says: transformers unties only a head that differs
+                blueprint.linear(f"{layer}.DenseReluDense.{name}", inner, hidden)
+            blueprint.linear(f"{layer}.DenseReluDense.wo", hidden, inner)
+            blueprint.activation(f"{layer}.DenseReluDense.act", activation)
+        blueprint.norm(f"{stack}.final_layer_norm", hidden)
+    blueprint.ignored.append("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.")
+    blueprint.tie_head = (
+        True  # whatever the config says: transformers unties only a head that differs
+    )
     untied = config.get("tie_word_embeddings") is False
-    model.expects_own_head = untied or config.get("scale_decoder_outputs") is False
-    model.head()
+    blueprint.expects_own_head = untied or config.get("scale_decoder_outputs") is False
+    blueprint.head()

@@ -24,12 +24,12 @@ def blank_blueprint(config: Config) -> Blueprint:
         auto_class = "AutoModelForTextEncoding" if is_encoder else "AutoModel"
     else:
         auto_class = f"AutoModelFor{name.rpartition('For')[2]}"
-    model = Blueprint(config.flag("tie_word_embeddings"), auto_class)
+    blueprint = Blueprint(config.flag("tie_word_embeddings"), auto_class)
     if classes.get(auto_class) != classes[generator]:
-        model.task = "bare" if name.endswith("Model") else "classification"
-    if model.task == "classification":
-        model.copied.update({head: head for head in CLASSIFIER_HEADS})
-    return model
+        blueprint.task = "bare" if name.endswith("Model") else "classification"
+    if blueprint.task == "classification":
+        blueprint.copied.update({head: head for head in CLASSIFIER_HEADS})
+    return blueprint
 
 
 def unknown_class(config: Config) -> str:
@@ -43,11 +43,11 @@ def unknown_class(config: Config) -> str:
     )
 
 
-def head_shapes(model: Blueprint, config: Config, token_head: str) -> dict[str, Shape]:
+def head_shapes(blueprint: Blueprint, config: Config, token_head: str) -> dict[str, Shape]:
     """A classifier's tensors, which are copied to every rank."""
-    width = model.weights[model.embedding_weight].axes[1]
+    width = blueprint.weights[blueprint.embedding_weight].axes[1]
     assert isinstance(width, int)
-    if model.task != "classification":
+    if blueprint.task != "classification":
         return {}
     labels = config.labels
 
@@ -56,7 +56,7 @@ def head_shapes(model: Blueprint, config: Config, token_head: str) -> dict[str, 
         return shapes | ({f"{module}.bias": (outputs,)} if bias else {})
 
     has_encoder = "AutoModelForSeq2SeqLM" in config.schema.classes
-    match model.auto_class.removeprefix("AutoModelFor"):
+    match blueprint.auto_class.removeprefix("AutoModelFor"):
         case "TokenClassification":
             bias = token_head != "score" or config.flag("token_classification_bias", True)
             return linear(token_head, labels, bias)

@@ -54,8 +54,8 @@ class Adapter:
                 raise self._refusal(f"sets {key:.60}={value!r:.60}, which shardprep can't merge")
         self.file = LocalFile(repository.local_path(weights))
 
-    def apply(self, model: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        usual = {model.bare(name): name for name in tensors}
+    def apply(self, blueprint: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        usual = {blueprint.bare(name): name for name in tensors}
         merged = dict(tensors)
         factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
         tables, strays = set(), []
@@ -63,7 +63,7 @@ class Adapter:
             key = key.removeprefix("base_model.model.")
             factor = _FACTOR.fullmatch(key)
             target = f"{factor[1]}.weight" if factor else key.replace(".base_layer.", ".")
-            if (name := usual.get(model.bare(target))) is None:
+            if (name := usual.get(blueprint.bare(target))) is None:
                 strays.append(key)
             elif factor:
                 factors[factor[1]][factor[2] or factor[3]] = tensor
@@ -77,10 +77,10 @@ class Adapter:
                 f"its base, {self.config.get('base_model_name_or_path')!s:.200}."
             )
         for module, pair in factors.items():
-            name = usual[model.bare(f"{module}.weight")]
-            if name in model.tied or name in model.tied.values():
+            name = usual[blueprint.bare(f"{module}.weight")]
+            if name in blueprint.tied or name in blueprint.tied.values():
                 raise self._refusal(f"adapts {module}, whose weight is tied to another")
-            weight = model.weights.get(name)
+            weight = blueprint.weights.get(name)
             transposed = module in tables or bool(weight and weight.output_axis)
             merged[name] = self._merge(module, merged[name], pair, transposed)
         return merged

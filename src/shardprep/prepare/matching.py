@@ -28,25 +28,27 @@ class Described(Tensor):
         return iter(())
 
 
-def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str, Tensor]:
+def match(blueprint: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str, Tensor]:
     """Every weight by its usual name, in the blueprint's order. Absent tied ones are filled in."""
     spellings: dict[str, str] = {}
     for name in stored:
-        if (other := spellings.setdefault(model.bare(name), name)) != name:
+        if (other := spellings.setdefault(blueprint.bare(name), name)) != name:
             raise ShardprepError(
                 f"The checkpoint holds both {other} and {name}, two names for one tensor. "
                 "Remove the files of the older save."
             )
     unused = dict(spellings)
     found: dict[str, Tensor] = {}
-    for name, weight in model.weights.items():
-        if (key := model.bare(name)) in spellings:
+    for name, weight in blueprint.weights.items():
+        if (key := blueprint.bare(name)) in spellings:
             found[name] = check_fit(spellings[key], stored[spellings[key]], shape_of(weight.axes))
             del unused[key]
-        elif weight.stack and (key := model.bare(weight.stack.name)) in spellings:
+        elif weight.stack and (key := blueprint.bare(weight.stack.name)) in spellings:
             found[name] = _unstack(spellings[key], stored[spellings[key]], weight)
             unused.pop(key, None)
-        elif (keys := _one_by_one(model.bare(name), weight)) and all(key in unused for key in keys):
+        elif (keys := _one_by_one(blueprint.bare(name), weight)) and all(
+            key in unused for key in keys
+        ):
             matrices = {unused[key]: stored[unused[key]] for key in keys}
             found[name] = _stack(matrices, shape_of(weight.axes))
             for key in keys:
@@ -56,18 +58,20 @@ def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str
             nowhere = beside.extent and beside.extent._replace(stop=beside.extent.start)
             found[name] = Described(beside.dtype, shape_of(weight.axes), nowhere)
     # Either of a tied pair may be the one that was saved.
-    for name, source in model.tied.items():
+    for name, source in blueprint.tied.items():
         if name in found:
             found.setdefault(source, found[name])
-    for name, source in model.tied.items():
+    for name, source in blueprint.tied.items():
         if source in found:
             found.setdefault(name, found[source])
 
-    copies, strays = _sort_leftovers(model, {key: stored[name] for key, name in unused.items()})
-    missing = [name for name in model.weights if name not in found and name not in model.tied]
-    missing += [_usual(model, key) or key for key in model.copy_shapes if key not in unused]
-    if model.copied and not (copies or model.copy_shapes):
-        missing.append(f"{next(iter(model.copied.values()))}*")
+    copies, strays = _sort_leftovers(blueprint, {key: stored[name] for key, name in unused.items()})
+    missing = [
+        name for name in blueprint.weights if name not in found and name not in blueprint.tied
+    ]
+    missing += [_usual(blueprint, key) or key for key in blueprint.copy_shapes if key not in unused]
+    if blueprint.copied and not (copies or blueprint.copy_shapes):
+        missing.append(f"{next(iter(blueprint.copied.values()))}*")
     problems = [f"lacks {some_of(missing)}"] if missing else []
     if strays:
         problems.append(f"holds {some_of([unused[key] for key in strays])}, with no place in it")
@@ -76,7 +80,7 @@ def match(model: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str
             f"For the model that config.json describes, the checkpoint {' and '.join(problems)}. "
             + hint
         )
-    return {name: found[name] for name in model.weights} | copies
+    return {name: found[name] for name in blueprint.weights} | copies
 
 
 def check_fit(name: str, tensor: Tensor, expected: Shape) -> Tensor:
@@ -130,24 +134,24 @@ def _stack(matrices: dict[str, Tensor], shape: Shape) -> Tensor:
     return Transposed(Joined(parts, (experts, outputs, inputs)))
 
 
-def _usual(model: Blueprint, key: str) -> str | None:
+def _usual(blueprint: Blueprint, key: str) -> str | None:
     """The usual name of a tensor that is only copied."""
-    prefix = next((prefix for prefix in model.copied if key.startswith(prefix)), None)
-    return prefix and model.copied[prefix] + key.removeprefix(prefix)
+    prefix = next((prefix for prefix in blueprint.copied if key.startswith(prefix)), None)
+    return prefix and blueprint.copied[prefix] + key.removeprefix(prefix)
 
 
 def _sort_leftovers(
-    model: Blueprint, leftovers: dict[str, Tensor]
+    blueprint: Blueprint, leftovers: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], list[str]]:
-    copies, strays, ignored = {}, [], tuple(model.ignored)
+    copies, strays, ignored = {}, [], tuple(blueprint.ignored)
     for key in sorted(leftovers):
         if is_stale_buffer(key) or key.startswith(ignored):
             continue
-        name, tensor = _usual(model, key), leftovers[key]
-        if name is None or (model.copy_shapes and key not in model.copy_shapes):
+        name, tensor = _usual(blueprint, key), leftovers[key]
+        if name is None or (blueprint.copy_shapes and key not in blueprint.copy_shapes):
             strays.append(key)
         else:
-            copies[name] = check_fit(key, tensor, model.copy_shapes.get(key, tensor.shape))
+            copies[name] = check_fit(key, tensor, blueprint.copy_shapes.get(key, tensor.shape))
     return copies, strays
 
 

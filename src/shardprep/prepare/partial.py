@@ -17,45 +17,49 @@ _NEUTRAL_HEAD = {"final_logit_softcapping": None, "logit_scale": 1.0, "logits_sc
 
 
 def model_stored(
-    values: dict[str, Any], model: Blueprint, names: Collection[str], notes: list[str]
+    values: dict[str, Any], blueprint: Blueprint, names: Collection[str], notes: list[str]
 ) -> tuple[dict[str, Any], Blueprint]:
     """The config and blueprint of what `names` make up: those given, if nothing is left out."""
     if wrapper := MULTIMODAL.get(values["model_type"]):
-        has_tower = any(model.bare(name).startswith(tuple(wrapper.vision)) for name in names)
-        if not has_tower and (text := _text_alone(values, model)):
-            values, model = text, families.describe(text)
+        has_tower = any(blueprint.bare(name).startswith(tuple(wrapper.vision)) for name in names)
+        if not has_tower and (text := _text_alone(values, blueprint)):
+            values, blueprint = text, families.describe(text)
             notes.append(f"No vision tower is stored, so this is split as {text['model_type']}.")
     # A base model saves its names with no prefix. With one, the head may have been lost instead.
-    unprefixed = model.bare(model.embedding_weight) in names
-    if unprefixed and _lacks_head(model, names) and (base := _base_class(values)):
+    unprefixed = blueprint.bare(blueprint.embedding_weight) in names
+    if unprefixed and _lacks_head(blueprint, names) and (base := _base_class(values)):
         notes.append(f"No output head is stored, so this loads as {base}, which can't generate.")
         values = values | {"architectures": [base]}
-        model = families.describe(values)
-    return values, model
+        blueprint = families.describe(values)
+    return values, blueprint
 
 
-def advice_on_mismatch(values: dict[str, Any], model: Blueprint, names: Collection[str]) -> str:
+def advice_on_mismatch(values: dict[str, Any], blueprint: Blueprint, names: Collection[str]) -> str:
     config, _ = families.configs_of(values)
     name, classes = architecture_of(config), config.schema.classes.values()
-    if name and name not in classes and ("auto_map" in values or model.task == "bare"):
+    if name and name not in classes and ("auto_map" in values or blueprint.task == "bare"):
         return unknown_class(config)
-    if _lacks_head(model, names) and (base := _base_class(values)):
-        tied = ", or if its head is tied, set tie_word_embeddings" * (model.task == "generation")
+    if _lacks_head(blueprint, names) and (base := _base_class(values)):
+        tied = ", or if its head is tied, set tie_word_embeddings" * (
+            blueprint.task == "generation"
+        )
         return f'{SAME_SAVE} If it has no head, set architectures there to ["{base}"]{tied}.'
     return SAME_SAVE
 
 
-def _lacks_head(model: Blueprint, names: Collection[str]) -> bool:
-    if model.task == "classification":
+def _lacks_head(blueprint: Blueprint, names: Collection[str]) -> bool:
+    if blueprint.task == "classification":
         heads = list(CLASSIFIER_HEADS)
-    elif model.task == "generation" and not model.tie_head:
+    elif blueprint.task == "generation" and not blueprint.tie_head:
         heads = [
-            model.bare(f"{module}.") for module, role in model.roles.items() if role is Role.HEAD
+            blueprint.bare(f"{module}.")
+            for module, role in blueprint.roles.items()
+            if role is Role.HEAD
         ]
     else:
         return False
     outside_layers = (name for name in names if ".layers." not in name)
-    return not any(model.bare(name).startswith(tuple(heads)) for name in outside_layers)
+    return not any(blueprint.bare(name).startswith(tuple(heads)) for name in outside_layers)
 
 
 def _base_class(values: dict[str, Any]) -> str | None:
@@ -63,10 +67,10 @@ def _base_class(values: dict[str, Any]) -> str | None:
     return name if name.endswith("Model") else None
 
 
-def _text_alone(values: dict[str, Any], model: Blueprint) -> dict[str, Any] | None:
+def _text_alone(values: dict[str, Any], blueprint: Blueprint) -> dict[str, Any] | None:
     """The config of a text model that computes what the whole model does when given only text."""
     _, text = families.configs_of(values)
-    auto_class = "AutoModelForCausalLM" if model.task == "generation" else model.auto_class
+    auto_class = "AutoModelForCausalLM" if blueprint.task == "generation" else blueprint.auto_class
     if auto_class not in text.schema.classes:
         return None
     outer = {*known("generation_settings"), "id2label", "label2id", "num_labels"}
@@ -77,7 +81,7 @@ def _text_alone(values: dict[str, Any], model: Blueprint) -> dict[str, Any] | No
         **{key: value for key, value in _NEUTRAL_HEAD.items() if text.declares(key)},
         "model_type": text.model_type,
         "architectures": [text.schema.classes[auto_class]],
-        "tie_word_embeddings": model.tie_head or text.flag("tie_word_embeddings"),
+        "tie_word_embeddings": blueprint.tie_head or text.flag("tie_word_embeddings"),
     }
     if model_type_of(alone) != text.model_type:
         del alone["layer_types"]  # which changes the type only at the top level

@@ -160,7 +160,7 @@ def engine_of(shards: Shards, verify: bool = False) -> Any:
         model = shards._build_model(reader)
         with shards._world.together():
             if verify:
-                shards._files.check_small_files()
+                shards._files.check_side_files()
             reader.fill(getattr(model, RECEIVER))
         try:
             return deepspeed.init_inference(model, **shards.options)

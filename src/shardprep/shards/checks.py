@@ -72,9 +72,9 @@ def hash_share(
 ) -> Array:
     sizes = np.diff(bounds).tolist()
     hashes, buffer = np.empty(len(sizes), "<u8"), np.empty(max(sizes, default=0), np.uint8).data
-    with file.stream(start, start + bounds[-1]) as stream:
+    with file.cursor(start, start + bounds[-1]) as cursor:
         for block, size in enumerate(sizes):
-            stream.read_at(start + bounds[block], buffer[:size])
+            cursor.read_at(start + bounds[block], buffer[:size])
             hashes[block] = block_hash(buffer[:size])
             advance(size)
     return hashes

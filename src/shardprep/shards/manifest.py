@@ -16,7 +16,7 @@ from shardprep.checkpoints.licence import LICENCE_KEYS
 from shardprep.geometry.cuts import Cut, Shape
 from shardprep.geometry.plan import Entry, Plan
 from shardprep.layouts.layout import DEEPSPEED_JSON, SHARD_LAYOUTS, part_names
-from shardprep.shards.side_files import is_companion, is_pipeline_file
+from shardprep.shards.side_files import is_format_1_file, is_pipeline_file
 from shardprep.storage.files import damaged
 from shardprep.storage.location import Origin, Repository, is_inside
 from shardprep.tensors.stored import is_shape
@@ -59,7 +59,7 @@ class Manifest:
     recipe: str  # a hash of the source's state and the options
 
     @property
-    def small_files(self) -> list[str]:
+    def side_files(self) -> list[str]:
         return [name for name in self.files if not name.startswith("rank-")]
 
     @property
@@ -69,8 +69,8 @@ class Manifest:
     @property
     def format(self) -> int:
         """The lowest that can hold this folder, so that older releases read all that they can."""
-        others = set(self.small_files) - {"config.json", DEEPSPEED_JSON}
-        return 1 if all(map(is_companion, others)) and len(self.adapters) < 2 else 2
+        others = set(self.side_files) - {"config.json", DEEPSPEED_JSON}
+        return 1 if all(map(is_format_1_file, others)) and len(self.adapters) < 2 else 2
 
     def to_bytes(self) -> bytes:
         plan = self.plan
@@ -167,7 +167,7 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
     required = {*part_names(plan), "config.json", DEEPSPEED_JSON}
     _require(required <= files.keys(), "a file is not listed")
     for name in files.keys() - required:
-        known = is_inside(name) and (is_companion(name) or is_pipeline_file(name))
+        known = is_inside(name) and (is_format_1_file(name) or is_pipeline_file(name))
         _require(known, f"the file name {name!r}")
     checksums = tuple(line[4] for line in fields["tensors"].values())
     _require(all(map(_is_hex, checksums)) and _is_hex(fields["recipe"]), "checksums")

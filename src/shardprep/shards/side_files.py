@@ -37,7 +37,7 @@ def _is_at_top(name: str, patterns: tuple[str, ...]) -> bool:
     return "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def is_companion(name: str) -> bool:
+def is_format_1_file(name: str) -> bool:
     """One that transformers reads, or a licence: all that format 1 holds."""
     return (
         _is_at_top(name, _SETTINGS) or is_tokenizer_file(name) or bool(LEGAL_FILE.fullmatch(name))
@@ -52,9 +52,9 @@ def has_tokenizer(names: Container[str]) -> bool:
     return any(name in names for name in VOCABULARIES)
 
 
-def companion_names(model: Repository) -> list[str]:
+def side_file_names(model: Repository) -> list[str]:
     names, folders = model.names(), _module_folders(model)
-    found = list(filter(is_companion, names))
+    found = list(filter(is_format_1_file, names))
     if model.has(_MODULES):
         pipeline = filter(is_pipeline_file, names)
         found += [name for name in pipeline if "/" not in name or name.startswith(folders)]

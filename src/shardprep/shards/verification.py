@@ -29,7 +29,7 @@ def bad_files(folder: Repository, manifest: Manifest, ranks: Sequence[int]) -> l
             problems.append(str(error))
 
     names = [name for rank in ranks for name in part_names(plan, rank)]
-    for name in manifest.small_files + ([] if plan.layout.has_digest else names):
+    for name in manifest.side_files + ([] if plan.layout.has_digest else names):
         with noting():
             checks.check_whole_file(folder, manifest, name)
     if plan.layout.has_digest:
@@ -55,7 +55,9 @@ def _check_data(
 
     def hash_run(entries: list[int]) -> None:
         bounds = [checks.piece_bounds(manifest.plan, rank, entry) for entry in entries]
-        with file.run(part.offsets[entries[0]], part.offsets[entries[-1]] + bounds[-1][-1]):
+        with file.shared_cursor(
+            part.offsets[entries[0]], part.offsets[entries[-1]] + bounds[-1][-1]
+        ):
             for entry, pieces in zip(entries, bounds, strict=True):
                 hashes[entry] = checks.hash_share(file, part.offsets[entry], pieces, advance)
 

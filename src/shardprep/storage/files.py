@@ -25,7 +25,7 @@ class Extent(NamedTuple):
     stop: int
 
 
-class Stream(ABC):
+class Cursor(ABC):
     """Reads forwards, up to `stop`."""
 
     def __init__(self, start: int, stop: int) -> None:
@@ -42,10 +42,10 @@ class File(ABC):
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
         self.checksum: str | None = None  # set if its reader proves the contents against this
-        self._run = threading.local()
+        self._shared = threading.local()
 
     @abstractmethod
-    def _open(self, start: int, stop: int) -> Stream: ...
+    def _open(self, start: int, stop: int) -> Cursor: ...
 
     def identity(self) -> str:
         """Equal for copies of the file, and very likely different for any other."""
@@ -62,30 +62,30 @@ class File(ABC):
         """A hint that what is read from now on will not be wanted again."""
 
     @contextmanager
-    def run(self, start: int, stop: int) -> Iterator[None]:
-        """Let this thread's consecutive reads inside the range share one stream."""
-        with closing(self._open(start, min(stop, self.size))) as stream:
-            self._run.stream = stream
+    def shared_cursor(self, start: int, stop: int) -> Iterator[None]:
+        """Let this thread's consecutive reads inside the range share one cursor."""
+        with closing(self._open(start, min(stop, self.size))) as cursor:
+            self._shared.cursor = cursor
             try:
                 yield
             finally:
-                self._run.stream = None
+                self._shared.cursor = None
 
     @contextmanager
-    def stream(self, start: int, stop: int) -> Iterator[Stream]:
+    def cursor(self, start: int, stop: int) -> Iterator[Cursor]:
         if stop > self.size:
             raise truncated(self.name)
-        shared: Stream | None = getattr(self._run, "stream", None)
+        shared: Cursor | None = getattr(self._shared, "cursor", None)
         if shared and 0 <= start - shared.position <= LONGEST_SKIP and stop <= shared.stop:
             yield shared
         else:
-            with closing(self._open(start, stop)) as stream:
-                yield stream
+            with closing(self._open(start, stop)) as cursor:
+                yield cursor
 
     def read(self, start: int, count: int) -> bytes:
-        with self.stream(start, start + count) as stream:
+        with self.cursor(start, start + count) as cursor:
             buffer = bytearray(count)
-            stream.read_at(start, memoryview(buffer))
+            cursor.read_at(start, memoryview(buffer))
         return bytes(buffer)
 
 
@@ -110,12 +110,12 @@ class LocalFile(File):
         status = self.path.stat()  # no tool can set the last of these back
         return ascii([self.path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
 
-    def _open(self, start: int, stop: int) -> Stream:
+    def _open(self, start: int, stop: int) -> Cursor:
         passing = self._read_once and stop - start >= _WORTH_RELEASING
-        return (_PassingStream if passing else _LocalStream)(self.path, start, stop)
+        return (_PassingCursor if passing else _LocalCursor)(self.path, start, stop)
 
 
-class _LocalStream(Stream):
+class _LocalCursor(Cursor):
     def __init__(self, path: Path, start: int, stop: int) -> None:
         super().__init__(start, stop)
         self._path = path
@@ -134,7 +134,7 @@ class _LocalStream(Stream):
         os.close(self._descriptor)
 
 
-class _PassingStream(_LocalStream):
+class _PassingCursor(_LocalCursor):
     """Leaves the page cache as it found it: a range that had to come from the disk is released."""
 
     def __init__(self, path: Path, start: int, stop: int) -> None:

@@ -42,7 +42,7 @@ class Stored(Tensor):
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
         start, row_bytes = self._base() + self._offset, self.width * WIDTH[self.dtype]
-        with self._file.stream(start + first * self.step * row_bytes, start + self.nbytes) as data:
+        with self._file.cursor(start + first * self.step * row_bytes, start + self.nbytes) as data:
             for row, block in self.buffers(first):
                 data.read_at(start + row * row_bytes, raw_bytes(block))
                 yield block

@@ -40,7 +40,7 @@ class Tensor(ABC):
                 yield row, buffer[: self.rows - row]
 
     def whole(self) -> Array:
-        """Only for small companions of a weight: scales and LoRA factors."""
+        """Only for small tensors: scales and LoRA factors."""
         values = np.empty((self.rows, self.width), NUMPY[self.dtype])
         RowReader(self).fill(values)
         return values.reshape(self.shape)

@@ -36,7 +36,7 @@ class Job:
     plan: Plan
     tensors: Sequence[Tensor]
     source_files: Sequence[File]
-    small_files: dict[str, bytes]
+    side_files: dict[str, bytes]
     settings: str  # whatever else decides the bytes
 
     def __post_init__(self) -> None:
@@ -46,7 +46,7 @@ class Job:
     def recipe(self) -> str:
         """What is to be written, as far as the options and samples of the source can tell."""
         plan = self.plan
-        small = {name: file_checksum(data) for name, data in self.small_files.items()}
+        small = {name: file_checksum(data) for name, data in self.side_files.items()}
         source = [file.checksum or file.identity() for file in self.source_files]
         recipe = xxhash.xxh3_128(
             ascii((self.settings, plan.tp, plan.parts, small, source)).encode()
@@ -70,13 +70,13 @@ class Job:
         `later` are the files that the caller will add. Yields None if there is nothing to do.
         """
         stamp = self.stamp()  # before the samples are taken
-        claim = Claim(self.recipe(), [*self.small_files, *part_names(self.plan), *later], stamp)
+        claim = Claim(self.recipe(), [*self.side_files, *part_names(self.plan), *later], stamp)
         with locked_output(folder, claim, sources) as output:
             if not force and self._is_done(output):
                 yield None
                 return
             writer = PartWriter(folder, self.plan, any(f.checksum for f in self.source_files))
-            sizes = writer.sizes | {name: len(data) for name, data in self.small_files.items()}
+            sizes = writer.sizes | {name: len(data) for name, data in self.side_files.items()}
             if output.begin(sizes, force):
                 say(f"Resuming the unfinished work in {folder}.")
             for file in self.source_files:
@@ -87,7 +87,7 @@ class Job:
                     "The source changed while it was being read. Wait until whatever writes it "
                     "has finished, then run this again with --force."
                 )
-            for name, data in self.small_files.items():
+            for name, data in self.side_files.items():
                 write_atomically(folder, name, data)
             yield Written(output, parts, writer.hashes.checksums())
 
@@ -98,10 +98,10 @@ class Job:
         if output.is_witnessed(manifest):
             return True
         theirs, ours = manifest.plan, self.plan
-        small = {name: file_checksum(data) for name, data in self.small_files.items()}
+        small = {name: file_checksum(data) for name, data in self.side_files.items()}
         if (theirs.tp, theirs.entries, theirs.parts) != (ours.tp, ours.entries, ours.parts):
             return False
-        if small != {name: manifest.files[name].checksum for name in manifest.small_files}:
+        if small != {name: manifest.files[name].checksum for name in manifest.side_files}:
             return False
         is_known = manifest.recipe == output.claim.recipe and not output.claim.stamp
         if not is_known and differing(manifest, self.tensors, first_only=True):

@@ -14,7 +14,7 @@ from shardprep.base.messages import say
 from shardprep.base.sizes import format_size
 from shardprep.layouts.layout import is_part_name
 from shardprep.shards.manifest import JOURNAL, MANIFEST, Manifest, read_manifest
-from shardprep.shards.side_files import is_companion
+from shardprep.shards.side_files import is_format_1_file
 from shardprep.storage.files import LocalFile
 from shardprep.storage.local.durable import TEMPORARY, sync, write_atomically
 from shardprep.storage.location import Folder
@@ -116,7 +116,7 @@ class Output:
     def _recognised(self) -> list[str]:
         """With no list to go by: every file that has a name of the kind that shardprep writes."""
         names = (p.relative_to(self.folder).as_posix() for p in self.folder.rglob("*"))
-        return [n for n in names if n in self.claim.files or is_part_name(n) or is_companion(n)]
+        return [n for n in names if n in self.claim.files or is_part_name(n) or is_format_1_file(n)]
 
     def _refuse_to_overwrite(self, ours: list[str] | None) -> None:
         if ours is None:

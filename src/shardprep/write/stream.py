@@ -86,7 +86,7 @@ def stream(plan: Plan, tensors: Sequence[Tensor], hashes: Hashes, sink: Sink, ac
     def copy_run(run: _Run) -> None:
         file, start, stop = run.extent
         # A tensor that resumes partway starts a range of its own.
-        with nullcontext() if run.starts[0][1] else file.run(start, stop):
+        with nullcontext() if run.starts[0][1] else file.shared_cursor(start, stop):
             for index, first in run.starts:
                 copy_tensor(index, first)
 

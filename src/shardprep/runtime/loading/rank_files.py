@@ -32,8 +32,8 @@ class RankFiles:
     manifest: Manifest
     parts: list[tuple[Part, File]]
 
-    def check_small_files(self) -> None:
-        for name in self.manifest.small_files:
+    def check_side_files(self) -> None:
+        for name in self.manifest.side_files:
             check_whole_file(self.folder, self.manifest, name)
 
 
@@ -64,7 +64,7 @@ def find_rank_files(
 
     rank = world.rank % manifest.plan.tp
     with world.together():
-        needed = manifest.small_files + part_names(manifest.plan, rank)
+        needed = manifest.side_files + part_names(manifest.plan, rank)
         folder = Folder(Path(source.fetch(needed)).absolute())
         settings = _check_top_level(folder, manifest, warn=world.rank == 0)
         parts = [lay_out_part(manifest.plan, rank, i) for i in range(len(manifest.plan.parts))]
@@ -100,7 +100,7 @@ def _check_launch(world: World, manifest: Manifest, location: str) -> None:
 
 def _check_top_level(folder: Folder, manifest: Manifest, warn: bool) -> str:
     """Returns a checksum of the settings, which users may edit as long as all ranks agree."""
-    for name in manifest.small_files:
+    for name in manifest.side_files:
         if not folder.has(name):
             raise ShardprepError(f"{folder.label}/{name} is missing. Copy or download it again.")
     # DeepSpeed unpickles any file on this list that doesn't end in .safetensors.

@@ -29,11 +29,11 @@ class Blocks(NamedTuple):
     hashes: Array
 
 
-class Piece(NamedTuple):
+class Copy(NamedTuple):
     name: str
     dtype: torch.dtype  # as stored
     target: Tensor  # flat
-    within_run: slice  # bytes
+    within_span: slice  # bytes
     hash: Array | None  # one element, to be filled
 
     @property
@@ -42,14 +42,14 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Run:
-    """Pieces that are neighbours both in their source and in the buffer."""
+class Span:
+    """Copies that are neighbours both in their source and in the buffer."""
 
     read: Read
     offset: int  # in the source
     at: int  # in the buffer
     size: int = 0
-    pieces: list[Piece] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
 
     @property
     def end(self) -> int:
@@ -58,7 +58,7 @@ class Run:
 
 class Packer:
     def __init__(self) -> None:
-        self._batches: list[list[Run]] = []  # only the last still takes pieces
+        self._batches: list[list[Span]] = []  # only the last still takes copies
 
     def add(
         self,
@@ -72,37 +72,37 @@ class Packer:
         """A block is never divided, even if it is larger than a batch."""
         width = dtype.itemsize
 
-        def append(run: Run, start: int, stop: int, hash: Array | None) -> None:
-            within_run = slice(run.size, run.size + stop - start)
-            piece = target[start // width : stop // width]
-            run.pieces.append(Piece(name, dtype, piece, within_run, hash))
-            run.size = within_run.stop
+        def append(span: Span, start: int, stop: int, hash: Array | None) -> None:
+            within_span = slice(span.size, span.size + stop - start)
+            copy = target[start // width : stop // width]
+            span.copies.append(Copy(name, dtype, copy, within_span, hash))
+            span.size = within_span.stop
 
         if blocks:
             for number, (start, stop) in enumerate(pairwise(blocks.bounds)):
-                run = self._run_with_room(read, offset + start, stop - start)
-                append(run, start, stop, blocks.hashes[number : number + 1])
+                span = self._span_with_room(read, offset + start, stop - start)
+                append(span, start, stop, blocks.hashes[number : number + 1])
             return
         start, size = 0, target.numel() * width
         while start < size:
-            run = self._run_with_room(read, offset + start, width)
-            stop = min(size, start + BATCH_BYTES - run.end)
-            append(run, start, stop, None)
+            span = self._span_with_room(read, offset + start, width)
+            stop = min(size, start + BATCH_BYTES - span.end)
+            append(span, start, stop, None)
             start = stop
 
-    def take_full(self) -> list[list[Run]]:
+    def take_full(self) -> list[list[Span]]:
         full, self._batches = self._batches[:-1], self._batches[-1:]
         return full
 
-    def take_all(self) -> list[list[Run]]:
+    def take_all(self) -> list[list[Span]]:
         batches, self._batches = self._batches, []
         return batches
 
-    def _run_with_room(self, read: Read, offset: int, size: int) -> Run:
-        """A run that ends at `offset`: the last one if it does, or else a new one."""
+    def _span_with_room(self, read: Read, offset: int, size: int) -> Span:
+        """A span that ends at `offset`: the last one if it does, or else a new one."""
         last = self._batches[-1][-1] if self._batches else None
         if last is None or (at := last.end + (offset - last.end) % _ALIGNMENT) + size > BATCH_BYTES:
-            self._batches.append([Run(read, offset, offset % _ALIGNMENT)])
+            self._batches.append([Span(read, offset, offset % _ALIGNMENT)])
         elif last.read is not read or last.offset + last.size != offset:
-            self._batches[-1].append(Run(read, offset, at))
+            self._batches[-1].append(Span(read, offset, at))
         return self._batches[-1][-1]

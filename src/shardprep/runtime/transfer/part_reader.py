@@ -31,8 +31,8 @@ class PartReader:
         if not self._cold and not page_cache.is_cached(self._descriptor, stop - 1):
             self._cold = True
         if self._cold or stop > len(self._mapped):
-            with LocalFile(self._path).stream(offset, stop) as stream:
-                stream.read_at(offset, buffer.data)
+            with LocalFile(self._path).cursor(offset, stop) as cursor:
+                cursor.read_at(offset, buffer.data)
         else:
             copy_bytes(buffer, self._mapped[offset:stop])
 

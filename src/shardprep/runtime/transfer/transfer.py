@@ -11,7 +11,7 @@ from shardprep.base.checksums import block_hash
 from shardprep.base.dtypes import Array
 from shardprep.base.workers import thread_count
 from shardprep.runtime.transfer import batches
-from shardprep.runtime.transfer.batches import Blocks, Packer, Piece, Read, Run
+from shardprep.runtime.transfer.batches import Blocks, Copy, Packer, Read, Span
 from shardprep.runtime.transfer.staging import Staging
 from shardprep.tensors.cast import overflow
 
@@ -22,7 +22,7 @@ class Transfer:
     def __init__(self, device: torch.device) -> None:
         self._device, self._staging = device, Staging(device, thread_count())
         self._packer = Packer()
-        self._queue: deque[tuple[list[Run], torch.cuda.Event | None]] = deque()
+        self._queue: deque[tuple[list[Span], torch.cuda.Event | None]] = deque()
         self._threads: set[threading.Thread] = set()
         self._most_threads = thread_count()
         self._lock = threading.Lock()  # for the queue and the threads
@@ -76,7 +76,7 @@ class Transfer:
         for thread in threads:
             thread.join()
 
-    def _send(self, ready: list[list[Run]]) -> None:
+    def _send(self, ready: list[list[Span]]) -> None:
         # The caller's stream may still have work on the targets: their last use, or the NaNs
         # with which `torch.empty` fills them under deterministic algorithms.
         on_gpu = ready and self._device.type == "cuda"
@@ -98,7 +98,7 @@ class Transfer:
             except BaseException as error:
                 self._failures.append(error)
 
-    def _next_job(self) -> tuple[list[Run], torch.cuda.Event | None] | None:
+    def _next_job(self) -> tuple[list[Span], torch.cuda.Event | None] | None:
         with self._lock:
             if self._queue and not self._failures:
                 return self._queue.popleft()
@@ -106,13 +106,13 @@ class Transfer:
             return None
 
     @torch.inference_mode()
-    def _copy(self, batch: list[Run]) -> None:
+    def _copy(self, batch: list[Span]) -> None:
         with self._staging.borrow(max(batches.BATCH_BYTES, batch[-1].end)) as buffer:
-            for run in batch:
-                if all(piece.target.is_cpu and not piece.is_cast for piece in run.pieces):
-                    _read_in_place(run)
+            for span in batch:
+                if all(copy.target.is_cpu and not copy.is_cast for copy in span.copies):
+                    _read_in_place(span)
                 else:
-                    _read_through(buffer[run.at : run.end], run)
+                    _read_through(buffer[span.at : span.end], span)
 
 
 def _own_stream(device: torch.device) -> torch.cuda.Stream:
@@ -123,29 +123,29 @@ def _own_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.current_stream(device)
 
 
-def _read_in_place(run: Run) -> None:
-    for piece in run.pieces:
-        data = piece.target.view(torch.uint8).numpy()
-        run.read(data, run.offset + piece.within_run.start)
-        _note_hash(piece, data)
+def _read_in_place(span: Span) -> None:
+    for copy in span.copies:
+        data = copy.target.view(torch.uint8).numpy()
+        span.read(data, span.offset + copy.within_span.start)
+        _note_hash(copy, data)
 
 
-def _read_through(buffer: Array, run: Run) -> None:
-    run.read(buffer, run.offset)
-    for piece in run.pieces:
-        data, target = buffer[piece.within_run], piece.target
-        _note_hash(piece, data)
+def _read_through(buffer: Array, span: Span) -> None:
+    span.read(buffer, span.offset)
+    for copy in span.copies:
+        data, target = buffer[copy.within_span], copy.target
+        _note_hash(copy, data)
         if not len(data):
             continue
-        stored = torch.frombuffer(data, dtype=piece.dtype)  # unlike a view, keeps the GIL
-        if piece.is_cast:
+        stored = torch.frombuffer(data, dtype=copy.dtype)  # unlike a view, keeps the GIL
+        if copy.is_cast:
             stored = stored.to(target.device, non_blocking=target.is_cuda)
         target.copy_(stored, non_blocking=target.is_cuda)
-        narrowed = piece.is_cast and target.dtype == torch.float16
+        narrowed = copy.is_cast and target.dtype == torch.float16
         if narrowed and (target.isinf() & stored.isfinite()).any():
-            raise overflow(piece.name, "F16")
+            raise overflow(copy.name, "F16")
 
 
-def _note_hash(piece: Piece, data: Array) -> None:
-    if piece.hash is not None:
-        piece.hash[0] = block_hash(data.data)
+def _note_hash(copy: Copy, data: Array) -> None:
+    if copy.hash is not None:
+        copy.hash[0] = block_hash(data.data)

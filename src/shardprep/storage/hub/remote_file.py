@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff, httpx
 
 from shardprep.base.errors import ShardprepError
-from shardprep.storage.files import File, Stream
+from shardprep.storage.files import Cursor, File
 from shardprep.storage.hub.patience import patiently
 from shardprep.storage.location import Unavailable
 
@@ -37,7 +37,7 @@ class RemoteFile(File):
     def gather(self, start: int, stop: int) -> None:
         self._gathered.append((start, stop))
 
-    def _open(self, start: int, stop: int) -> Stream:
+    def _open(self, start: int, stop: int) -> Cursor:
         for first, last in self._gathered:
             if first <= start and stop <= last:
                 return _InMemory(_fetch_whole(self, first, last), first)
@@ -69,7 +69,7 @@ class RemoteFile(File):
         )
 
 
-class _Body(Stream):
+class _Body(Cursor):
     """One response, opened at the first read and again from wherever it breaks off."""
 
     def __init__(self, file: RemoteFile, start: int, stop: int) -> None:
@@ -128,7 +128,7 @@ class _Body(Stream):
             self._hang_up()
 
 
-class _InMemory(Stream):
+class _InMemory(Cursor):
     def __init__(self, data: bytearray, start: int) -> None:
         super().__init__(start, start + len(data))
         self._data, self._start = memoryview(data), start
