@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import shardprep
-from shardprep import families
+from shardprep import families, prepare
 from shardprep.families.schema import RECORD, schema_of
 from shardprep.families.table import MULTIMODAL
-from shardprep.prepare.model import open_model, prepare
+from shardprep.prepare.reading import open_model
 from support.flips import ABSENT, Flip, sample
 from support.models import (
     assert_same_tensors,

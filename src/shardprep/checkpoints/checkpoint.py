@@ -9,7 +9,7 @@ from shardprep.base import limits
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.json_files import parse_object
 from shardprep.checkpoints.weights_file import GGUF_ADVICE, read_weights
-from shardprep.shards.manifest import JOURNAL, Manifest
+from shardprep.shards.manifest import JOURNAL
 from shardprep.storage.files import File, damaged, too_large
 from shardprep.storage.location import Repository, is_inside
 from shardprep.tensors.tensor import Tensor
@@ -46,7 +46,6 @@ _OTHER_KINDS = {
 class Checkpoint:
     tensors: dict[str, Tensor]
     files: list[File]
-    manifest: Manifest | None = None  # set when the source is a shard folder
     unindexed: list[str] = field(default_factory=list)  # weight files that the index leaves out
 
 

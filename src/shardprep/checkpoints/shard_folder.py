@@ -10,7 +10,6 @@ from shardprep.base.dtypes import NUMPY, WIDTH, Array, raw_bytes
 from shardprep.base.errors import ShardprepError
 from shardprep.checkpoints.checkpoint import Checkpoint
 from shardprep.geometry.plan import Entry
-from shardprep.layouts.layout import DEFAULT, lay_out_part
 from shardprep.shards.checks import check_size
 from shardprep.shards.manifest import Manifest
 from shardprep.storage.files import Extent, File
@@ -57,16 +56,12 @@ class Gathered(Tensor):
 
 def read_shard_folder(repository: Repository, manifest: Manifest) -> Checkpoint:
     plan = manifest.plan
-    if plan.layout is not DEFAULT:
-        raise ShardprepError(
-            f"{repository.label} is in the kernel layout, which only DeepSpeed's kernels read. "
-            f"Start from its source, {manifest.origin.name}."
-        )
+    manifest.layout.check_readable(repository.label, manifest.origin.name)
     files: list[File] = []
     places: list[list[tuple[File, int]]] = [[] for _ in plan.entries]
     for rank in range(plan.tp):
         for index in range(len(plan.parts)):
-            part = lay_out_part(plan, rank, index)
+            part = manifest.layout.part_file(plan, rank, index)
             files.append(check_size(repository, part.name, part.size))
             files[-1].checksum = manifest.files[part.name].checksum
             for entry, offset in part.offsets.items():
@@ -75,4 +70,4 @@ def read_shard_folder(repository: Repository, manifest: Manifest) -> Checkpoint:
         entry.name: Gathered(entry, checksum, place)
         for entry, checksum, place in zip(plan.entries, manifest.checksums, places, strict=True)
     }
-    return Checkpoint(tensors, files, manifest)
+    return Checkpoint(tensors, files)

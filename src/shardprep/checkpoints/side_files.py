@@ -7,7 +7,7 @@ from shardprep.base.checksums import file_checksum
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.json_files import as_plain_utf8, parse_object
 from shardprep.base.messages import say
-from shardprep.layouts.layout import DEEPSPEED_JSON
+from shardprep.layouts.deepspeed import DEEPSPEED_JSON
 from shardprep.shards.manifest import MANIFEST, read_manifest
 from shardprep.shards.side_files import (
     EDITABLE,

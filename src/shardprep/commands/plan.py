@@ -2,17 +2,20 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from math import ceil
 from typing import NamedTuple, TypedDict
 
 from shardprep.base.dtypes import NAMES, WIDTH, parse_dtype
 from shardprep.base.errors import explaining_os_errors
 from shardprep.commands.gpus import hardware
+from shardprep.encodings import check_quantize
 from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.axes import Axes, cut_of
 from shardprep.geometry.cuts import pieces_of
 from shardprep.geometry.plan import Item, check_tp, rank_bytes
-from shardprep.prepare.model import Model, check_quantize, open_model, prepare, stored_as
+from shardprep.prepare.model import Prepared
+from shardprep.prepare.reading import open_model, read_source_or_config
 from shardprep.storage.location import StrPath
 
 CONTEXT_BYTES = 10**9  # the CUDA context and NCCL's buffers
@@ -75,10 +78,16 @@ def plan(
     gpus, gpu_bytes = hardware(gpus, gpu_memory)
     cast_to = None if dtype is None else parse_dtype(dtype)
     source = open_model(model, revision)
-    prepared = prepare(source, cast_to, quantize, headers_only=True)
+    found = read_source_or_config(source)
+    if cast_to is None and (reason := found.needs_dtype()):
+        cast_to = "BF16"
+        found.notes.append(
+            f"{reason}, which these figures assume. To split it, add --dtype bfloat16."
+        )
+    prepared = found.model.tie(rows=2).in_precision(cast_to, quantize)
     largest = prepared.blueprint.largest_tp
     if tp is not None:
-        check_tp(tp, prepared.blueprint)
+        check_tp(tp, largest)
     sizing = _Sizing.of(prepared)
     options = sizing.options(tp, gpus, gpu_bytes)
     best = _recommend(options)
@@ -95,8 +104,8 @@ def plan(
         recommended_tp=best,
         cures=_cures(prepared, tp, gpus, gpu_bytes) if gpus and gpu_bytes and not best else [],
         options=options,
-        tensors=_tensor_kinds(prepared.items, tp) if tp else [],
-        notes=prepared.notes,
+        tensors=_tensor_kinds(prepared.contents().tensors, tp) if tp else [],
+        notes=found.notes + prepared.precision_notes(),
     )
 
 
@@ -112,14 +121,12 @@ class _Sizing(NamedTuple):
     dtype: str
 
     @classmethod
-    def of(cls, model: Model, dtype: str | None = None, quantize: str | None = None) -> "_Sizing":
-        items = model.items
-        if dtype or quantize:
-            items = [
-                new for old in items for new in stored_as(model.blueprint, old, dtype, quantize)
-            ]
-        kinds = Counter((item.dtype, item.axes) for item in items)
-        return cls(model.blueprint, kinds, dtype or model.dtype)
+    def of(
+        cls, model: Prepared, dtype: str | None = None, quantize: str | None = None
+    ) -> "_Sizing":
+        model = model.in_precision(dtype, quantize) if dtype or quantize else model
+        kinds = Counter((item.dtype, item.axes) for item in model.contents().tensors)
+        return cls(model.blueprint, kinds, model.dtype)
 
     def options(self, tp: int | None, gpus: int | None, gpu_bytes: int | None) -> list[Option]:
         usable = gpu_bytes - _headroom(gpu_bytes) if gpu_bytes else 0
@@ -150,7 +157,7 @@ class _Sizing(NamedTuple):
         return option
 
 
-def _cures(model: Model, tp: int | None, gpus: int, gpu_bytes: int) -> list[str]:
+def _cures(model: Prepared, tp: int | None, gpus: int, gpu_bytes: int) -> list[str]:
     """Each one is sized before it is offered."""
     sizing, cures = _Sizing.of(model), []
     fitting = [o["tp"] for o in sizing.options(None, LARGEST_LISTED, gpu_bytes) if o["fits"]]
@@ -188,7 +195,7 @@ def _recommend(options: list[Option]) -> int | None:
     return max(fitting, key=merit)["tp"] if fitting else None
 
 
-def _tensor_kinds(items: list[Item], tp: int) -> list[TensorKind]:
+def _tensor_kinds(items: Iterable[Item], tp: int) -> list[TensorKind]:
     kinds = Counter(item._replace(name=re.sub(r"\.\d+(?=\.)", ".*", item.name)) for item in items)
     rows = []
     for item, count in kinds.items():

@@ -1,6 +1,5 @@
 """What the commands print."""
 
-import shlex
 import textwrap
 from pathlib import Path
 
@@ -8,8 +7,6 @@ from shardprep.base.dtypes import NAMES
 from shardprep.base.errors import printable
 from shardprep.base.sizes import format_size
 from shardprep.commands.plan import Report, TensorKind
-from shardprep.layouts.layout import DEFAULT
-from shardprep.layouts.snippets import launch_line, loading_script
 from shardprep.shards.manifest import read_manifest
 from shardprep.storage.location import Folder
 
@@ -17,16 +14,16 @@ from shardprep.storage.location import Folder
 def split_summary(folder: Path) -> str:
     manifest = read_manifest(Folder(folder))
     plan, shares = manifest.plan, manifest.plan.rank_bytes()
+    usage = manifest.layout.usage(plan.tp, manifest.dtype, str(folder))
     lines = [
         f"{folder}: tp={plan.tp}, {_precision(NAMES[manifest.dtype], manifest.quantize)}, "
         f"{format_size(sum(shares))} in all, {format_size(max(shares))} on the fullest rank.",
         "",
-        f"Put this in script.py. {launch_line(manifest)}",
+        f"Put this in script.py. {usage.launch}",
         "",
-        textwrap.indent(loading_script(manifest, str(folder)), "    "),
+        textwrap.indent(usage.script, "    "),
+        usage.shortcut,
     ]
-    if plan.layout is DEFAULT:
-        lines.append(f"Or try it now: shardprep generate {shlex.quote(str(folder))} --prompt Hello")
     return printable("\n".join(lines))
 
 

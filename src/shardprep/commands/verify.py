@@ -4,20 +4,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, some_of
-from shardprep.layouts.kernel_tensors import to_kernel_layout
-from shardprep.layouts.layout import DEFAULT, part_names
-from shardprep.prepare.adapter import Adapter
-from shardprep.prepare.model import (
-    Model,
-    open_adapters,
-    open_model,
-    prepare,
-    prepare_again,
-    recorded_commit,
-)
+from shardprep.prepare.adapter import Adapter, open_adapters
+from shardprep.prepare.model import Prepared
+from shardprep.prepare.reading import open_model, read_source
 from shardprep.shards.manifest import MANIFEST, Manifest, Step, read_manifest
 from shardprep.shards.verification import bad_files
-from shardprep.storage.location import Repository, StrPath, open_repository
+from shardprep.storage.location import StrPath, open_repository, recorded_commit
 from shardprep.write.comparison import differing
 
 
@@ -45,7 +37,11 @@ def verify(
         raise UsageError(f"These shards have ranks 0 to {tp - 1}. Give --rank one of those.")
     problems = bad_files(folder, manifest, sorted(set(ranks or range(tp))))
     if problems:
-        absent = [r for r in range(tp) if not any(map(folder.has, part_names(manifest.plan, r)))]
+        absent = [
+            r
+            for r in range(tp)
+            if not any(map(folder.has, manifest.layout.file_names(manifest.plan, r)))
+        ]
         if absent and not ranks:
             problems.append("If this machine holds only some ranks, name each with --rank.")
         raise ShardprepError("\n  ".join([f"{folder.label} failed verification:", *problems]))
@@ -62,8 +58,9 @@ def _compare_with_source(
         cure = "Add --adapter for each, in that order" if merged else "Leave out --adapter"
         raise UsageError(f"These shards have {names} merged in. {cure}.")
     repository = open_model(source, recorded_commit(source, [manifest.origin]))
+    model = read_source(repository, bool(adapters)).model
     for steps in _histories(manifest):
-        if not (different := _differing(manifest, _replay(repository, steps, adapters))):
+        if not (different := _differing(manifest, _replay(model, steps, adapters))):
             return
     raise ShardprepError(
         f"The shards are intact, but differ from {repository.label} in {some_of(different)}. They "
@@ -78,21 +75,17 @@ def _histories(manifest: Manifest) -> Iterator[Sequence[Step]]:
             yield [both._replace(quantize=None), Step(quantize=both.quantize)]
 
 
-def _replay(source: Repository, steps: Sequence[Step], adapters: list[Adapter]) -> Model:
+def _replay(model: Prepared, steps: Sequence[Step], adapters: list[Adapter]) -> Prepared:
     left = iter(adapters)
-    first, *later = [(s.dtype, s.quantize, list(islice(left, len(s.adapters)))) for s in steps]
-    model = prepare(source, *first)
-    for options in later:
-        model = prepare_again(model, *options)
+    for step in steps:
+        model = model.changed(step.dtype, step.quantize, list(islice(left, len(step.adapters))))
     return model
 
 
-def _differing(manifest: Manifest, model: Model) -> list[str]:
+def _differing(manifest: Manifest, model: Prepared) -> list[str]:
     plan = manifest.plan
-    if plan.layout is not DEFAULT:
-        model = to_kernel_layout(model, plan.tp)
-    expected = {(item.name, item.dtype, item.shape) for item in model.items}
-    if unlike := {name for name, _, _ in expected ^ {entry[:3] for entry in plan.entries}}:
+    arranged = manifest.layout.arrange(model.contents(), plan.tp).tensors
+    tensors = {(item.name, item.dtype, item.shape): tensor for item, tensor in arranged.items()}
+    if unlike := {name for name, _, _ in tensors.keys() ^ {entry[:3] for entry in plan.entries}}:
         return sorted(unlike)
-    tensors = {item.name: t for item, t in zip(model.items, model.tensors, strict=True)}
-    return differing(manifest, [tensors[entry.name] for entry in plan.entries])
+    return differing(manifest, [tensors[entry[:3]] for entry in plan.entries])

@@ -1,22 +1,27 @@
 """Weight-only int8: one float32 scale for each output channel, taken over the uncut tensor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from shardprep.base.dtypes import Array
 from shardprep.base.errors import ShardprepError
+from shardprep.encodings.encoding import Encoded, Matrix, Members, Writable
+from shardprep.encodings.plain import PLAIN
+from shardprep.families.blueprint import Weight
+from shardprep.geometry.axes import Axes
 from shardprep.tensors.floats import scratch, widen
 from shardprep.tensors.tensor import Tensor
 
-SCALE_SUFFIX = "_scale"
+_SCALES = "_scale"
 
 
-class Quantized(Tensor):
+class _Quantized(Tensor):
     def __init__(self, source: Tensor, output_axis: int, name: str) -> None:
         super().__init__("I8", source.shape, source.extent)
         self._source, self._by_row, self._name = source, output_axis == 0, name
-        self._scales: Array | None = None  # left by a whole reading, for `Scales` to take
+        self._scales: Array | None = None  # left by a whole reading, for `_Scales` to take
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
         # A channel that is a column ends only with the last block, so it takes a first pass.
@@ -58,10 +63,10 @@ class Quantized(Tensor):
         return np.maximum(largest / np.float32(127), np.finfo(np.float32).tiny)
 
 
-class Scales(Tensor):
+class _Scales(Tensor):
     """Has its weight's extent, so that one thread reads the two in turn and the source once."""
 
-    def __init__(self, weight: Quantized, count: int) -> None:
+    def __init__(self, weight: _Quantized, count: int) -> None:
         super().__init__("F32", (count,), weight.extent)
         self._weight = weight
 
@@ -71,7 +76,7 @@ class Scales(Tensor):
             yield scales[row : row + self.step, None]
 
 
-class Dequantized(Tensor):
+class _Dequantized(Tensor):
     def __init__(self, weight: Tensor, scales: Tensor, output_axis: int) -> None:
         super().__init__("F32", weight.shape, weight.extent)
         self.weight, self.scales, self._by_row = weight, scales, output_axis == 0
@@ -83,9 +88,29 @@ class Dequantized(Tensor):
             yield out
 
 
-def quantize(source: Tensor, output_axis: int, name: str) -> tuple[Tensor, Tensor]:
-    """The weight and its scales. Int8 shards pass through a reshard unchanged."""
-    if isinstance(source, Dequantized):
-        return source.weight, source.scales
-    weight = Quantized(source, output_axis, name)
-    return weight, Scales(weight, source.shape[output_axis])
+@dataclass(frozen=True)
+class Int8(Writable):
+    output_axis: int
+    name = "int8"
+
+    def decode(self, members: Members) -> Tensor:
+        return _Dequantized(members[""], members[_SCALES], self.output_axis)
+
+    def encode(self, values: Tensor, dtype: str, name: str) -> Tensor:
+        if isinstance(values, Encoded) and values.encoding == self:
+            return values  # a reshard rounds nothing again
+        codes = _Quantized(values, self.output_axis, name)
+        return Encoded(self, {"": codes, _SCALES: _Scales(codes, values.shape[self.output_axis])})
+
+    def member_axes(self, axes: Axes) -> dict[str, Axes]:
+        return {"": axes, _SCALES: (axes[self.output_axis],)}
+
+    def values(self, members: Mapping[str, Matrix]) -> Matrix:
+        """Widening for torch's ordinary product beats its int8 one; see docs/performance.md."""
+        scales = members[_SCALES]
+        widened: Matrix = members[""] * (scales if self.output_axis else scales[:, None])
+        return widened
+
+
+def int8_for(weight: Weight) -> Writable:
+    return PLAIN if weight.output_axis is None else Int8(weight.output_axis)

@@ -1,23 +1,20 @@
-"""Recognises quantized checkpoints: FP8 and MXFP4 become floats, and the rest are refused."""
+"""Tells a checkpoint's encodings from its tensors and settings, and refuses the unknown ones."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from shardprep.base import limits
 from shardprep.base.dtypes import FLOATS
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import parse_object
-from shardprep.encodings.fp8 import Fp8
-from shardprep.encodings.mxfp4 import GROUP_BYTES, Mxfp4
+from shardprep.encodings.fp8 import fold_fp8
+from shardprep.encodings.mxfp4 import fold_mxfp4
 from shardprep.families.names import is_stale_buffer
-from shardprep.storage.files import Extent
 from shardprep.storage.location import Repository
-from shardprep.tensors.stored import Stored
 from shardprep.tensors.tensor import Tensor
-from shardprep.tensors.transposed import Transposed
 
+_FOLDS = (fold_fp8, fold_mxfp4)  # each replaces the members that it knows, in place
 _METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "nvfp4-pack-quantized": "NVFP4"}
 _READABLE = (
     *("fp8", "fbgemm_fp8", "mxfp8", "mxfp4"),
@@ -67,10 +64,8 @@ def check_method(settings: dict[str, Any]) -> None:
         raise _refusal(_METHOD_NAMES.get(str(method), str(method)))
 
 
-def dequantize(
-    tensors: Mapping[str, Tensor], settings: dict[str, Any]
-) -> tuple[dict[str, Tensor], str | None]:
-    """The tensors with their scales folded in, and the name of the format, if there was one."""
+def recognise(tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
+    """The logical tensors: the members of each quantized weight become one `Encoded`."""
     if settings.get("transform_config") or settings.get("quantization_mode") == "online":
         raise ShardprepError(
             "This checkpoint's quantization_config changes what the model computes as it runs "
@@ -83,62 +78,12 @@ def dequantize(
         check_method(settings)
     if telltale:
         raise _refusal(telltale)
-    result, kind, block = dict(tensors), None, _block_size(settings)
-    scales = []
-    for name, tensor in tensors.items():
-        if tensor.dtype.startswith(("F8_E4", "F8_E5")):
-            found = [n for n in (f"{name}_scale_inv", f"{name}_scale") if n in result]
-            if len(found) != 1:
-                raise _unscaled(name)
-            scales.append(result.pop(found[0]))
-            result[name], kind = Fp8(tensor, scales[-1], block, name), "FP8"
-        elif name.endswith("_blocks") and tensor.dtype == "U8":
-            stem = name.removesuffix("_blocks")
-            scale = result.pop(f"{stem}_scales", None)
-            if not (isinstance(tensor, Stored) and scale and scale.dtype == "U8"):
-                raise _unscaled(name)
-            if len(scale.shape) < 2 or tensor.shape != (*scale.shape, GROUP_BYTES):
-                raise _unscaled(name)
-            del result[name]
-            result[stem], kind = Transposed(Mxfp4(tensor, scale)), "MXFP4"
-    if kind or settings:
+    result = dict(tensors)
+    for fold in _FOLDS:
+        fold(result, settings)
+    if settings or len(result) < len(tensors):
         result = {n: t for n, t in result.items() if not _ACTIVATION_SCALES.search(n)}
-    _gather_neighbours(scale.extent for scale in scales if scale.extent)
-    return result, kind
-
-
-def _block_size(settings: dict[str, Any]) -> tuple[int, int] | None:
-    candidates = [settings.get("weight_block_size")]
-    groups = settings.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        match group:
-            case {"weights": {"block_structure": size}}:
-                candidates.append(size)
-    for size in candidates:
-        match size:
-            case [int(rows), int(columns)] if 0 < rows < 2**31 and 0 < columns < 2**31:
-                return rows, columns
-    return None
-
-
-def _gather_neighbours(extents: Iterable[Extent]) -> None:
-    """Scales lie side by side; one request each would soon pass the Hub's rate limit."""
-    runs: dict[Any, list[list[int]]] = defaultdict(list)
-    for file, start, stop in sorted(extents, key=lambda extent: extent.start):
-        if runs[file] and start - runs[file][-1][1] <= 4096 and stop - runs[file][-1][0] <= 2**22:
-            runs[file][-1][1] = stop
-        else:
-            runs[file].append([start, stop])
-    for file, spans in runs.items():
-        for start, stop in spans:
-            file.gather(start, stop)
-
-
-def _unscaled(name: str) -> ShardprepError:
-    return ShardprepError(
-        f"{name} is quantized, and its scales are missing or do not fit it. "
-        "Download the checkpoint again, or use the unquantized model."
-    )
+    return result
 
 
 def _refusal(method: str) -> ShardprepError:

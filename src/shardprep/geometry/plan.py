@@ -1,7 +1,7 @@
 """Tensors and a tp go in; an immutable plan comes out. No I/O."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from math import prod
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from shardprep.base.dtypes import WIDTH
 from shardprep.base.errors import ShardprepError, UsageError
-from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.axes import Axes, cut_of, shape_of
 from shardprep.geometry.cuts import Cut, Pieces, Shape, pieces_of
 
@@ -42,19 +41,9 @@ class Entry(NamedTuple):
         return prod(self.shape) * WIDTH[self.dtype]
 
 
-class Layout(NamedTuple):
-    """How a plan becomes files."""
-
-    name: str
-    file_name: str  # formatted with rank, part, number (from one) and parts
-    prefix: str  # before every tensor's name
-    has_digest: bool
-
-
 @dataclass(frozen=True)
 class Plan:
     tp: int
-    layout: Layout
     entries: tuple[Entry, ...]
     parts: tuple[range, ...]  # runs of entries: the same for all ranks, which share file names
 
@@ -62,17 +51,17 @@ class Plan:
         return _rank_bytes(Counter(entry[1:] for entry in self.entries), self.tp)
 
 
-def check_tp(tp: int, blueprint: Blueprint | None = None) -> None:
+def check_tp(tp: int, largest: int | None = None) -> None:
     if type(tp) is not int or tp < 1:
         raise UsageError(f"tp must be a whole number from 1, not {tp!r}.")
-    if blueprint and tp > blueprint.largest_tp:
+    if largest and tp > largest:
         raise ShardprepError(
             f"tp={tp} is too many: each rank needs an attention head, and this model has "
-            f"{blueprint.largest_tp}. The largest tp is {blueprint.largest_tp}."
+            f"{largest}. The largest tp is {largest}."
         )
 
 
-def make_plan(items: Sequence[Item], tp: int, layout: Layout, max_part_size: int) -> Plan:
+def make_plan(items: Iterable[Item], tp: int, max_part_size: int) -> Plan:
     entries = tuple(Entry(i.name, i.dtype, i.shape, cut_of(i.axes, tp)) for i in items)
     starts, index, filled = [0], 0, 0
     # A module's tensors share a part: DeepSpeed's kernel loader needs a weight beside its bias.
@@ -83,7 +72,7 @@ def make_plan(items: Sequence[Item], tp: int, layout: Layout, max_part_size: int
             starts.append(index)
             filled = 0
         index, filled = index + len(sizes), filled + size
-    return Plan(tp, layout, entries, tuple(map(range, starts, [*starts[1:], index])))
+    return Plan(tp, entries, tuple(map(range, starts, [*starts[1:], index])))
 
 
 def rank_bytes(kinds: Counter[tuple[str, Axes]], tp: int) -> list[int]:

@@ -1,1 +1,32 @@
-"""What an output folder holds, and for whom."""
+"""What an output folder holds, and for whom. docs/architecture.md says how to add a layout."""
+
+import re
+from importlib.util import find_spec
+
+from shardprep.base.errors import UsageError, missing_extra
+from shardprep.layouts.deepspeed import DEFAULT
+from shardprep.layouts.kernel import KERNEL, KERNEL_PT
+from shardprep.layouts.layout import ShardLayout
+from shardprep.layouts.merged import MERGED
+
+SHARD_LAYOUTS = {layout.name: layout for layout in (DEFAULT, KERNEL, KERNEL_PT)}
+
+
+def choose_layout(layout: str, format: str) -> ShardLayout:
+    for choice in SHARD_LAYOUTS.values():
+        if choice.options == (layout, format):
+            for module in choice.needs:
+                if find_spec(module) is None:
+                    raise missing_extra(module)
+            return choice
+    known = "; ".join(" with ".join(choice.options) for choice in SHARD_LAYOUTS.values())
+    raise UsageError(
+        f"--layout {layout} with --format {format} is not supported. These are: {known}. "
+        "For --format pt, add --layout kernel."
+    )
+
+
+def is_part_name(name: str) -> bool:
+    """In any layout."""
+    patterns = (layout.pattern for layout in (*SHARD_LAYOUTS.values(), MERGED))
+    return any(re.fullmatch(re.sub(r"\{.*?\}", r"\\d+", pattern), name) for pattern in patterns)

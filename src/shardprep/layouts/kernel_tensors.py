@@ -8,7 +8,7 @@ from shardprep.base.dtypes import Array, as_bits
 from shardprep.base.errors import ShardprepError
 from shardprep.geometry.axes import Axes, Even, Packed, Query
 from shardprep.geometry.plan import Item
-from shardprep.prepare.model import Model
+from shardprep.layouts.layout import Contents
 from shardprep.tensors.cast import cast
 from shardprep.tensors.rows import Joined
 from shardprep.tensors.tensor import Tensor
@@ -94,16 +94,16 @@ class _SortedQkv(Tensor):
             yield out
 
 
-def to_kernel_layout(model: Model, tp: int) -> Model:
-    model = replace(model, config=_for_transformers_4(model.config))
-    layer = _checked_layer(model, tp)
+def for_kernels(contents: Contents, tp: int) -> Contents:
+    contents = replace(contents, config=_for_transformers_4(contents.config))
+    layer = _checked_layer(contents, tp)
     values = {
-        item.name: (item.axes, cast(tensor, model.dtype, item.name))
-        for item, tensor in zip(model.items, model.tensors, strict=True)
+        item.name: (item.axes, cast(tensor, contents.dtype, item.name))
+        for item, tensor in contents.tensors.items()
     }
-    values |= {name: values[source] for name, source in model.tied.items()}
+    values |= {name: values[source] for name, source in contents.tied.items()}
     fused: dict[str, tuple[Axes, Tensor]] = {}
-    for module, attention in model.blueprint.attentions.items():
+    for module, attention in contents.blueprint.attentions.items():
         prefix = module.rpartition(".")[0]
         for modules, kernel_names in zip(layer.modules, _KERNEL_NAMES, strict=True):
             for kind, kernel_name in zip(("weight", "bias"), kernel_names, strict=True):
@@ -126,8 +126,8 @@ def to_kernel_layout(model: Model, tp: int) -> Model:
                 fused[f"{prefix}.{kernel_name}"] = axes, tensor
     # Outside the layers the kernels cut nothing.
     fused |= {name: (tensor.shape, tensor) for name, (_, tensor) in values.items()}
-    items = [Item(name, model.dtype, axes) for name, (axes, _) in fused.items()]
-    return replace(model, items=items, tensors=[tensor for _, tensor in fused.values()], tied={})
+    tensors = {Item(name, contents.dtype, axes): tensor for name, (axes, tensor) in fused.items()}
+    return replace(contents, tensors=tensors, tied={})
 
 
 def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
@@ -138,21 +138,23 @@ def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _checked_layer(model: Model, tp: int) -> _Layer:
-    model_type = model.config["model_type"]
+def _checked_layer(contents: Contents, tp: int) -> _Layer:
+    model_type = contents.config["model_type"]
     if (layer := _LAYERS.get(model_type)) is None:
         raise _refusal(
             f"are right only for {', '.join(_LAYERS)}; on {model_type} they fail or give wrong "
             "logits with no error"
         )
     for key, allowed in layer.settings.items():
-        if key in model.config and model.config[key] not in allowed:
-            raise _refusal(f"ignore {key}={model.config[key]!r:.80}, and would give wrong logits")
-    if not model.config.get("rotary_dim", True):
+        if key in contents.config and contents.config[key] not in allowed:
+            raise _refusal(
+                f"ignore {key}={contents.config[key]!r:.80}, and would give wrong logits"
+            )
+    if not contents.config.get("rotary_dim", True):
         raise _refusal("need a rotary_dim, without which they change the order of the layers")
-    attention = next(iter(model.blueprint.attentions.values()))
+    attention = next(iter(contents.blueprint.attentions.values()))
     hidden = attention.heads.query * attention.head_size
-    shapes = {item.name: item.shape for item in model.items}
+    shapes = {item.name: item.shape for item in contents.tensors}
     if any(".project_in." in name for name in shapes):
         raise _refusal("give wrong logits when word_embed_proj_dim is not the hidden size")
     if any(
@@ -161,9 +163,9 @@ def _checked_layer(model: Model, tp: int) -> _Layer:
         raise _refusal("assume an MLP four times as wide as the hidden size")
     if attention.heads.query % tp:
         raise _refusal(f"need a tp that divides the {attention.heads.query} attention heads")
-    if model.blueprint.task != "generation" or model.quantize:
+    if contents.blueprint.task != "generation" or contents.quantize:
         raise _refusal("take only unquantized models with a language-modelling head")
-    if model.dtype == "F32":
+    if contents.dtype == "F32":
         raise _refusal("need half precision: add --dtype float16")
     return layer
 

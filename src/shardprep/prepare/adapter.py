@@ -1,8 +1,10 @@
 """Reads a PEFT LoRA adapter and folds it into the base model's tensors."""
 
 import math
+import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from shardprep.base import limits
@@ -13,7 +15,7 @@ from shardprep.checkpoints.weights_file import read_weights
 from shardprep.families.blueprint import Blueprint
 from shardprep.prepare.matching import check_fit
 from shardprep.storage.files import LocalFile
-from shardprep.storage.location import Repository
+from shardprep.storage.location import Origin, Repository, StrPath, open_repository, recorded_commit
 from shardprep.tensors.lora import WithLora
 from shardprep.tensors.tensor import Tensor
 
@@ -120,3 +122,11 @@ class Adapter:
 
     def _refusal(self, cause: str) -> ShardprepError:
         return ShardprepError(f"The adapter {self.repository.label} {cause}. {_MERGE_FIRST}")
+
+
+def open_adapters(
+    locations: StrPath | Sequence[StrPath] | None, merged: Sequence[Origin] = ()
+) -> list[Adapter]:
+    """One that is among those `merged` before is taken at the same commit."""
+    given = [locations] if isinstance(locations, str | os.PathLike) else locations or []
+    return [Adapter(open_repository(one, (CONFIG,), recorded_commit(one, merged))) for one in given]

@@ -155,12 +155,12 @@ def _sort_leftovers(
     return copies, strays
 
 
-def same_values(first: Tensor, second: Tensor, thorough: bool = True) -> bool:
+def same_values(first: Tensor, second: Tensor, rows: int | None = None) -> bool:
     """transformers ties a pair that was stored twice only if the two are equal."""
     if first is second:
         return True
-    if not thorough:
-        first, second = (row_range(t, 0, min(t.rows, 2)) for t in (first, second))
+    if rows:
+        first, second = (row_range(t, 0, min(t.rows, rows)) for t in (first, second))
     for ours, theirs in zip(first.blocks(), second.blocks(), strict=True):
         if first.dtype != second.dtype:
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)

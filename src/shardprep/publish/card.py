@@ -10,8 +10,6 @@ from shardprep.base.errors import ShardprepError, printable
 from shardprep.base.messages import say
 from shardprep.base.sizes import format_size
 from shardprep.checkpoints.licence import Value, licence_metadata
-from shardprep.layouts.layout import DEFAULT
-from shardprep.layouts.snippets import launch_line, loading_script
 from shardprep.shards.manifest import Manifest
 from shardprep.storage.location import HUB_ID, Origin
 
@@ -61,19 +59,16 @@ def card_text(manifest: Manifest, repo: str, branch: str | None) -> str:
         "Quantization": manifest.quantize,
         "Weights in memory per rank": format_size(max(plan.rank_bytes())),
     }
-    script = loading_script(manifest, repo, on_hub=True, revision=branch)
-    fence = _longer_than_any_backticks(script, least=3)
-    launch = launch_line(manifest)
-    if plan.layout is DEFAULT:
-        launch += " It needs `shardprep[deepspeed]`. Each rank downloads only its own folder."
+    usage = manifest.layout.usage(plan.tp, manifest.dtype, repo, on_hub=True, revision=branch)
+    fence = _longer_than_any_backticks(usage.script, least=3)
     return "\n".join(
         [
             f"# {_code(source.name)} for {plan.tp} DeepSpeed ranks\n",
             "Tensor-parallel shards written by shardprep. `from_pretrained` cannot load them.\n",
             *(f"- {label}: {value}" for label, value in facts.items() if value),
             "\n## Loading\n",
-            f"Put this in `script.py`. {launch}\n",
-            f"{fence}python\n{script}{fence}\n",
+            f"Put this in `script.py`. {usage.launch}{usage.on_hub}\n",
+            f"{fence}python\n{usage.script}{fence}\n",
         ]
     )
 

@@ -13,7 +13,7 @@ from shardprep.base.dtypes import NAMES, parse_dtype
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.checkpoints.checkpoint import read_config
-from shardprep.layouts.layout import DEEPSPEED_JSON, RECEIVER
+from shardprep.layouts.deepspeed import DEEPSPEED_JSON, RECEIVER
 from shardprep.runtime.loading.rank_files import find_rank_files
 from shardprep.runtime.loading.reader import Reader
 from shardprep.runtime.loading.receiver import INJECTION_POLICY, Receiver

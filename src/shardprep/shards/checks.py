@@ -10,7 +10,7 @@ from shardprep.base.checksums import DIGEST_BYTES, block_hash, part_digest
 from shardprep.base.dtypes import WIDTH, Array
 from shardprep.base.errors import ShardprepError
 from shardprep.geometry.plan import Plan
-from shardprep.layouts.layout import Part
+from shardprep.layouts.layout import PartFile
 from shardprep.shards.manifest import FileRecord, Manifest
 from shardprep.storage.files import File, damaged
 from shardprep.storage.location import Repository
@@ -42,7 +42,7 @@ def check_whole_file(repository: Repository, manifest: Manifest, name: str) -> N
         raise damaged(file.name, "it fails its checksum")
 
 
-def check_part_identity(repository: Repository, manifest: Manifest, part: Part) -> File:
+def check_part_identity(repository: Repository, manifest: Manifest, part: PartFile) -> File:
     """That a part is whole, this rank's and from this split, without hashing its data."""
     file = check_size(repository, part.name, part.size)
     digest = file.read(part.size - DIGEST_BYTES, DIGEST_BYTES)
@@ -81,7 +81,7 @@ def hash_share(
 
 
 def check_part_data(
-    manifest: Manifest, part: Part, file: File, hashes: Mapping[int, Array]
+    manifest: Manifest, part: PartFile, file: File, hashes: Mapping[int, Array]
 ) -> None:
     digest = part_digest(part.header, (hashes[index] for index in sorted(part.offsets)))
     if digest.hex() != manifest.files[part.name].checksum:

@@ -15,7 +15,9 @@ from shardprep.base.version import VERSION
 from shardprep.checkpoints.licence import LICENCE_KEYS
 from shardprep.geometry.cuts import Cut, Shape
 from shardprep.geometry.plan import Entry, Plan
-from shardprep.layouts.layout import DEEPSPEED_JSON, SHARD_LAYOUTS, part_names
+from shardprep.layouts import SHARD_LAYOUTS
+from shardprep.layouts.deepspeed import DEEPSPEED_JSON
+from shardprep.layouts.layout import PartFile, ShardLayout
 from shardprep.shards.side_files import is_format_1_file, is_pipeline_file
 from shardprep.storage.files import damaged
 from shardprep.storage.location import Origin, Repository, is_inside
@@ -48,6 +50,7 @@ class Step(NamedTuple):
 @dataclass(frozen=True)
 class Manifest:
     plan: Plan
+    layout: ShardLayout
     checksums: tuple[str, ...]  # by entry
     files: dict[str, FileRecord]
     origin: Origin
@@ -60,7 +63,11 @@ class Manifest:
 
     @property
     def side_files(self) -> list[str]:
-        return [name for name in self.files if not name.startswith("rank-")]
+        parts = set(self.layout.file_names(self.plan))
+        return [name for name in self.files if name not in parts]
+
+    def part_files(self, rank: int) -> list[PartFile]:
+        return [self.layout.part_file(self.plan, rank, i) for i in range(len(self.plan.parts))]
 
     @property
     def adapters(self) -> list[Origin]:
@@ -84,7 +91,7 @@ class Manifest:
         fields = {
             "format": self.format,
             "written_by": f"shardprep {VERSION}",
-            "layout": plan.layout.name,
+            "layout": self.layout.name,
             "tp": plan.tp,
             "dtype": NAMES[self.dtype],
             "cast": any(step.dtype for step in self.steps),
@@ -158,13 +165,13 @@ def _is_hex(value: object) -> bool:
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:
     _require(fields["format"] in range(1, FORMAT + 1), "format")
-    plan = _plan(fields)
+    plan, layout = _plan(fields), SHARD_LAYOUTS[fields["layout"]]
     files = {name: FileRecord(*record) for name, record in fields["files"].items()}
     _require(
         all(is_count(size) and _is_hex(checksum) for size, checksum in files.values()), "files"
     )
     _require(plan.tp * len(plan.parts) < len(files), "too few files")
-    required = {*part_names(plan), "config.json", DEEPSPEED_JSON}
+    required = {*layout.file_names(plan), "config.json", *layout.extra_files(plan)}
     _require(required <= files.keys(), "a file is not listed")
     for name in files.keys() - required:
         known = is_inside(name) and (is_format_1_file(name) or is_pipeline_file(name))
@@ -177,6 +184,7 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
     _require(fields["quantize"] in (None, "int8"), "quantize")
     return Manifest(
         plan=plan,
+        layout=layout,
         checksums=checksums,
         files=files,
         origin=_origin(fields["source"]),
@@ -224,7 +232,7 @@ def _plan(fields: dict[str, Any]) -> Plan:
         _require(part == len(parts), "parts out of order")
         start = parts[-1].stop if parts else 0
         parts.append(range(start, start + sum(1 for _ in lines)))
-    return Plan(tp, SHARD_LAYOUTS[fields["layout"]], tuple(entries), tuple(parts))
+    return Plan(tp, tuple(entries), tuple(parts))
 
 
 def _cut(fields: dict[str, Any], tp: int) -> Cut:

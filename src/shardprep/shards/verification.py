@@ -7,7 +7,7 @@ from shardprep.base.dtypes import Array
 from shardprep.base.errors import ShardprepError, explaining_os_errors
 from shardprep.base.messages import byte_progress
 from shardprep.base.workers import Workers, thread_count
-from shardprep.layouts.layout import Part, lay_out_part, part_names
+from shardprep.layouts.layout import PartFile
 from shardprep.shards import checks
 from shardprep.shards.manifest import Manifest
 from shardprep.storage.files import File
@@ -28,23 +28,22 @@ def bad_files(folder: Repository, manifest: Manifest, ranks: Sequence[int]) -> l
         except ShardprepError as error:
             problems.append(str(error))
 
-    names = [name for rank in ranks for name in part_names(plan, rank)]
-    for name in manifest.side_files + ([] if plan.layout.has_digest else names):
+    names = [name for rank in ranks for name in manifest.layout.file_names(plan, rank)]
+    for name in manifest.side_files + ([] if manifest.layout.has_digest else names):
         with noting():
             checks.check_whole_file(folder, manifest, name)
-    if plan.layout.has_digest:
+    if manifest.layout.has_digest:
         with byte_progress("Verifying", sum(manifest.files[n].size for n in names)) as progress:
             for rank in ranks:
-                for index in range(len(plan.parts)):
+                for part in manifest.part_files(rank):
                     with noting():
-                        part = lay_out_part(plan, rank, index)
                         file = checks.check_part_identity(folder, manifest, part)
                         _check_data(manifest, rank, part, file, progress)
     return problems
 
 
 def _check_data(
-    manifest: Manifest, rank: int, part: Part, file: File, progress: Callable[[int], None]
+    manifest: Manifest, rank: int, part: PartFile, file: File, progress: Callable[[int], None]
 ) -> None:
     hashes: dict[int, Array] = {}
     workers: Workers[list[int]] = Workers(thread_count())
@@ -53,7 +52,7 @@ def _check_data(
         workers.check()
         progress(size)
 
-    def hash_run(entries: list[int]) -> None:
+    def hash_batch(entries: list[int]) -> None:
         bounds = [checks.piece_bounds(manifest.plan, rank, entry) for entry in entries]
         with file.shared_cursor(
             part.offsets[entries[0]], part.offsets[entries[-1]] + bounds[-1][-1]
@@ -61,9 +60,9 @@ def _check_data(
             for entry, pieces in zip(entries, bounds, strict=True):
                 hashes[entry] = checks.hash_share(file, part.offsets[entry], pieces, advance)
 
-    runs: dict[int, list[int]] = {}
+    batches: dict[int, list[int]] = {}
     for entry, offset in part.offsets.items():
-        runs.setdefault(offset // max(2**24, part.size // 16), []).append(entry)
-    workers.run(hash_run, runs.values())
+        batches.setdefault(offset // max(2**24, part.size // 16), []).append(entry)
+    workers.run(hash_batch, batches.values())
     advance(len(part.header))
     checks.check_part_data(manifest, part, file, hashes)

@@ -3,7 +3,8 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -157,6 +158,20 @@ class _PassingCursor(_LocalCursor):
         if self._from_disk and self.position > self._start:
             page_cache.release(self._descriptor, self._start, self.position - self._start)
         self._released = self.position
+
+
+def gather_neighbours(extents: Iterable[Extent]) -> None:
+    """Small tensors that lie side by side: a request for each would pass the Hub's rate limit."""
+    spans_of: dict[File, list[list[int]]] = defaultdict(list)
+    for file, start, stop in sorted(extents, key=lambda extent: extent.start):
+        spans = spans_of[file]
+        if spans and start - spans[-1][1] <= 4096 and stop - spans[-1][0] <= 2**22:
+            spans[-1][1] = stop
+        else:
+            spans.append([start, stop])
+    for file, spans in spans_of.items():
+        for start, stop in spans:
+            file.gather(start, stop)
 
 
 def truncated(name: str) -> ShardprepError:

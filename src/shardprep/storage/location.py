@@ -3,6 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -171,3 +172,8 @@ def open_repository(
 
     whole = HubRepository(repo, subfolder, markers, revision, pinned, token, cache, download)
     return Subfolder(whole, subfolder, markers) if subfolder else whole
+
+
+def recorded_commit(location: StrPath, origins: Sequence[Origin]) -> str | None:
+    commits = (origin.commit for origin in origins if origin.name == location)
+    return None if os.path.exists(location) else next(commits, None)

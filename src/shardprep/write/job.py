@@ -11,7 +11,7 @@ from shardprep.base.checksums import file_checksum
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.geometry.plan import Plan
-from shardprep.layouts.layout import part_names
+from shardprep.layouts.layout import Layout
 from shardprep.shards.manifest import FileRecord
 from shardprep.shards.verification import bad_files
 from shardprep.storage.files import File
@@ -34,6 +34,7 @@ class Written:
 @dataclass(frozen=True)
 class Job:
     plan: Plan
+    layout: Layout
     tensors: Sequence[Tensor]
     source_files: Sequence[File]
     side_files: dict[str, bytes]
@@ -70,12 +71,16 @@ class Job:
         `later` are the files that the caller will add. Yields None if there is nothing to do.
         """
         stamp = self.stamp()  # before the samples are taken
-        claim = Claim(self.recipe(), [*self.side_files, *part_names(self.plan), *later], stamp)
+        claim = Claim(
+            self.recipe(), [*self.side_files, *self.layout.file_names(self.plan), *later], stamp
+        )
         with locked_output(folder, claim, sources) as output:
             if not force and self._is_done(output):
                 yield None
                 return
-            writer = PartWriter(folder, self.plan, any(f.checksum for f in self.source_files))
+            writer = PartWriter(
+                folder, self.plan, self.layout, any(f.checksum for f in self.source_files)
+            )
             sizes = writer.sizes | {name: len(data) for name, data in self.side_files.items()}
             if output.begin(sizes, force):
                 say(f"Resuming the unfinished work in {folder}.")

@@ -12,7 +12,7 @@ from shardprep.base.checksums import file_checksum
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.messages import say
 from shardprep.base.sizes import format_size
-from shardprep.layouts.layout import is_part_name
+from shardprep.layouts import is_part_name
 from shardprep.shards.manifest import JOURNAL, MANIFEST, Manifest, read_manifest
 from shardprep.shards.side_files import is_format_1_file
 from shardprep.storage.files import LocalFile

@@ -12,7 +12,7 @@ import numpy as np
 from shardprep.base.checksums import DIGEST_BYTES, part_digest
 from shardprep.base.workers import Workers, thread_count
 from shardprep.geometry.plan import Plan
-from shardprep.layouts.layout import lay_out_part, part_name
+from shardprep.layouts.layout import Layout
 from shardprep.shards.checks import hash_share, piece_bounds
 from shardprep.shards.manifest import FileRecord
 from shardprep.storage.files import LocalFile
@@ -28,20 +28,21 @@ _SYNCS_AT_ONCE = 8  # one by one, the disk would idle through each file's commit
 
 
 class PartWriter(Sink):
-    def __init__(self, folder: Path, plan: Plan, whole_tensors: bool) -> None:
+    def __init__(self, folder: Path, plan: Plan, layout: Layout, whole_tensors: bool) -> None:
         """With `whole_tensors`, no block is journalled before its tensor's last one is."""
         self._folder, self._plan, self._whole_tensors = folder, plan, whole_tensors
+        self._layout = layout
         self._journal = Journal(folder)
         self.hashes = Hashes(plan)
         self._part_of = [part for part, entries in enumerate(plan.parts) for _ in entries]
         self._paths = [
-            [folder / part_name(plan, rank, part) for rank in range(plan.tp)]
+            [folder / layout.written_name(plan, rank, part) for rank in range(plan.tp)]
             for part in range(len(plan.parts))
         ]
         self._offsets = np.zeros((len(plan.entries), plan.tp), np.int64)
         self.sizes: dict[str, int] = {}
         for rank, index in self._all_parts():
-            part = lay_out_part(plan, rank, index)
+            part = layout.part_file(plan, rank, index)
             self._offsets[list(part.offsets), rank] = list(part.offsets.values())
             self.sizes[part.name] = part.size
 
@@ -154,11 +155,11 @@ class PartWriter(Sink):
 
     def _seal(self, rank: int, index: int) -> tuple[str, FileRecord]:
         """The header goes in last, so that nothing can open a part that is not finished."""
-        part = lay_out_part(self._plan, rank, index)
+        part = self._layout.part_file(self._plan, rank, index)
         hashes = (self.hashes.of_entry(entry)[:, rank] for entry in self._plan.parts[index])
         digest = part_digest(part.header, hashes)
         with self._paths[index][rank].open("r+b", buffering=0) as file:
-            if self._plan.layout.has_digest:
+            if self._layout.has_digest:
                 write_at(file.fileno(), digest, part.size - DIGEST_BYTES)
             write_at(file.fileno(), part.header, 0)
             os.fsync(file.fileno())

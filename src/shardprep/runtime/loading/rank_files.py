@@ -1,5 +1,6 @@
 """Finds one rank's files, and proves that they are the right ones before any is loaded."""
 
+import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,8 @@ from shardprep.base.checksums import file_checksum
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import parse_object
 from shardprep.base.messages import say
-from shardprep.layouts.layout import (
-    DEEPSPEED_JSON,
-    DEFAULT,
-    Part,
-    deepspeed_json,
-    lay_out_part,
-    part_names,
-)
+from shardprep.layouts.deepspeed import DEEPSPEED_JSON
+from shardprep.layouts.layout import PartFile
 from shardprep.runtime.ranks.world import World
 from shardprep.shards.checks import check_part_identity, check_whole_file, record_of
 from shardprep.shards.manifest import MANIFEST, Manifest, read_manifest
@@ -30,7 +25,7 @@ _SETTINGS = ("config.json", "generation_config.json")
 class RankFiles:
     folder: Folder
     manifest: Manifest
-    parts: list[tuple[Part, File]]
+    parts: list[tuple[PartFile, File]]
 
     def check_side_files(self) -> None:
         for name in self.manifest.side_files:
@@ -64,10 +59,10 @@ def find_rank_files(
 
     rank = world.rank % manifest.plan.tp
     with world.together():
-        needed = manifest.side_files + part_names(manifest.plan, rank)
+        needed = manifest.side_files + manifest.layout.file_names(manifest.plan, rank)
         folder = Folder(Path(source.fetch(needed)).absolute())
         settings = _check_top_level(folder, manifest, warn=world.rank == 0)
-        parts = [lay_out_part(manifest.plan, rank, i) for i in range(len(manifest.plan.parts))]
+        parts = manifest.part_files(rank)
         files = [check_part_identity(folder, manifest, part) for part in parts]
     _require_same(world, settings, " and ".join(_SETTINGS))
     return RankFiles(folder, manifest, list(zip(parts, files, strict=True)))
@@ -83,11 +78,7 @@ def _require_same(world: World, checksum: str, what: str) -> None:
 
 
 def _check_launch(world: World, manifest: Manifest, location: str) -> None:
-    if manifest.plan.layout is not DEFAULT:
-        raise ShardprepError(
-            f"{location} is in the kernel layout, which DeepSpeed loads by itself with "
-            "replace_with_kernel_inject=True. For shardprep.load, split without --layout kernel."
-        )
+    manifest.layout.check_loadable(location)
     tp = manifest.plan.tp
     if world.size % tp:
         raise ShardprepError(
@@ -106,7 +97,7 @@ def _check_top_level(folder: Folder, manifest: Manifest, warn: bool) -> str:
     # DeepSpeed unpickles any file on this list that doesn't end in .safetensors.
     where = f"{folder.label}/{DEEPSPEED_JSON}"
     listed = parse_object(folder.read(DEEPSPEED_JSON, limits.CONFIG_BYTES), where)
-    if listed != deepspeed_json(manifest.plan):
+    if listed != json.loads(manifest.layout.extra_files(manifest.plan)[DEEPSPEED_JSON]):
         raise damaged(where, "it does not list this split's parts")
     records = {name: record_of(folder.local_path(name)) for name in _SETTINGS if folder.has(name)}
     for name, record in records.items():

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardprep.base.dtypes import Array
+from shardprep.base.dtypes import FLOATS, WIDTH, Array
 from shardprep.families.blueprint import Blueprint
 from shardprep.runtime.loading.rank_files import RankFiles
 from shardprep.runtime.loading.receiver import Receiver
@@ -32,10 +32,10 @@ class Reader:
 
     def start(self, blueprint: Blueprint, dtype: torch.dtype, free: int | None) -> None:
         """Begin on the tensors that need no cast and no stacking, and so need no model yet."""
-        entries, as_stored = self._plan.entries, (dtype, torch.int8)
+        entries = self._plan.entries
         shapes = [entry.pieces(self._plan.tp).shapes[self._rank] for entry in entries]
         sizes = [
-            prod(shape) * (1 if entry.dtype == "I8" else dtype.itemsize)
+            prod(shape) * (dtype.itemsize if entry.dtype in FLOATS else WIDTH[entry.dtype])
             for entry, shape in zip(entries, shapes, strict=True)
         ]
         # The model may turn out to want some in float32, and then holds those twice for a while.
@@ -46,7 +46,8 @@ class Reader:
         for index in self._places:
             weight = blueprint.weights.get(entries[index].name)
             stored = TORCH_TYPES[entries[index].dtype]
-            if stored in as_stored and not (weight and weight.stack) and sizes[index] <= spare:
+            is_cast = entries[index].dtype in FLOATS and stored != dtype
+            if not is_cast and not (weight and weight.stack) and sizes[index] <= spare:
                 spare -= sizes[index]
                 self._early[index] = torch.empty(shapes[index], dtype=stored, device=self._device)
                 self._submit(index, self._early[index].view(-1))

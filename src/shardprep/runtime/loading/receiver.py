@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from shardprep.base.dtypes import Array
 from shardprep.base.errors import ShardprepError, some_of
-from shardprep.layouts.layout import RECEIVER, digest_name
+from shardprep.layouts.deepspeed import RECEIVER
+from shardprep.layouts.layout import digest_name
 from shardprep.runtime.loading.collector import skip_deepspeeds_collections
 from shardprep.runtime.loading.rank_files import RankFiles
 from shardprep.runtime.loading.slots import Slot, share_bytes

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from shardprep.base.dtypes import FLOATS
 from shardprep.base.errors import some_of
 from shardprep.families.blueprint import Blueprint, Stack
 from shardprep.geometry.cuts import Shape
-from shardprep.runtime.model.layers import ShardLinear
 from shardprep.runtime.model.surgery import mismatch
 from shardprep.shards.manifest import Manifest
 
@@ -55,9 +55,6 @@ class Destination:
 
     def install(self) -> None:
         tensor, self._tensor = self.tensor().to(self.dtype), None
-        module = self.owners[0][0]
-        if self.dtype == torch.int8 and isinstance(module, ShardLinear) and module.transposed:
-            tensor, module.transposed = tensor.T.contiguous(), False
         self._assign(tensor.zero_() if self.zeroed else tensor)
 
     def _assign(self, tensor: Tensor) -> None:
@@ -122,7 +119,7 @@ def make_slots(
             if whole != meta.shape:
                 raise mismatch(f"{entry.name} is {list(whole)}, not {list(meta.shape)}")
             dtype = torch.float32 if float32 and re.search(float32, name) else meta.dtype
-            dtype = torch.int8 if entry.dtype == "I8" else dtype
+            dtype = dtype if entry.dtype in FLOATS else TORCH_TYPES[entry.dtype]
             zeroed = bool(rank and weight and weight.added_once)
             destinations[key] = Destination(local, dtype, device, owners, zeroed)
         slots.append(Slot(entry.name, TORCH_TYPES[entry.dtype], share, destinations[key], stack))

@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from shardprep.base.errors import ShardprepError
+from shardprep.encodings.encoding import Writable
+from shardprep.encodings.plain import PLAIN
+from shardprep.families.blueprint import Weight
+from shardprep.geometry.axes import shape_of
 from shardprep.runtime.lockstep.forward import wrap_method
-from shardprep.runtime.model.int8 import int8_linear
 from shardprep.runtime.ranks.world import Group
 
 
@@ -45,24 +48,24 @@ def summed(partial: Tensor, group: Group) -> Tensor:
 class ShardLinear(nn.Module):
     """Not an `nn.Linear`, which DeepSpeed would cut again if it is the output head."""
 
-    weight: Tensor
     bias: Tensor | None
-    weight_scale: Tensor | None
 
-    def __init__(self, original: Any, transposed: bool, sum_over: Group | None) -> None:
+    def __init__(
+        self, original: Any, weight: Weight, encoding: Writable, sum_over: Group | None
+    ) -> None:
         super().__init__()
-        self.register_parameter("weight", original.weight)
+        self._members = encoding.member_axes(weight.axes)
+        for suffix, axes in self._members.items():
+            member = nn.Parameter(original.weight.new_empty(shape_of(axes)))
+            self.register_parameter(f"weight{suffix}", member)
         self.register_parameter("bias", original.bias)
-        self.register_parameter("weight_scale", None)
-        self.transposed, self._sum_over = transposed, sum_over
+        self._encoding, self._transposed, self._sum_over = encoding, weight.output_axis, sum_over
 
     def forward(self, inputs: Tensor) -> Tensor:
-        bias = None if self._sum_over else self.bias
-        if self.weight_scale is not None:
-            outputs = int8_linear(inputs, self.weight, self.weight_scale, bias)
-        else:
-            weight = self.weight.T if self.transposed else self.weight
-            outputs = functional.linear(inputs, weight, bias)
+        members = {suffix: getattr(self, f"weight{suffix}") for suffix in self._members}
+        weight, bias = self._encoding.values(members), None if self._sum_over else self.bias
+        weight = weight.T if self._transposed else weight
+        outputs = functional.linear(inputs.to(weight.dtype), weight, bias)
         if self._sum_over:
             outputs = summed(outputs, self._sum_over)
             if self.bias is not None:
@@ -73,8 +76,8 @@ class ShardLinear(nn.Module):
 class VocabularyHead(ShardLinear):
     """Computes this rank's tokens' logits, and gathers the rest."""
 
-    def __init__(self, original: Any, counts: list[int], group: Group) -> None:
-        super().__init__(original, transposed=False, sum_over=None)
+    def __init__(self, original: Any, weight: Weight, counts: list[int], group: Group) -> None:
+        super().__init__(original, weight, PLAIN, sum_over=None)
         self._counts, self._group = counts, group
         self.out_features, self.in_features = original.weight.shape
 

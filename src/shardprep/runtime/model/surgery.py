@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardprep.base.errors import ShardprepError
+from shardprep.encodings import encoding_for
 from shardprep.families.blueprint import Blueprint, Role
 from shardprep.geometry.axes import Even, cut_of
 from shardprep.runtime.model import layers
@@ -62,12 +62,10 @@ def cut_model(
     for name, weight in blueprint.weights.items():
         stem = name.removesuffix(".weight")
         is_row = blueprint.roles.get(stem) is Role.ROW and group.size > 1
-        if weight.output_axis is not None and (is_row or manifest.quantize):
+        encoding = encoding_for(weight, manifest.quantize)
+        if is_row or len(encoding.member_axes(weight.axes)) > 1:
             path, module = find(stem)
-            linear = layers.ShardLinear(module, bool(weight.output_axis), group if is_row else None)
-            if manifest.quantize:
-                scales = module.weight.new_empty(module.weight.shape[weight.output_axis])
-                linear.weight_scale = nn.Parameter(scales)
+            linear = layers.ShardLinear(module, weight, encoding, group if is_row else None)
             model.set_submodule(path, linear)
 
     for name, role in blueprint.roles.items():
@@ -75,7 +73,10 @@ def cut_model(
         cut = entries[f"{name}.weight"].cut if f"{name}.weight" in entries else None
         if role is Role.HEAD and cut:
             counts = [sum(stop - start for start, stop in ranges) for ranges in cut.ranges]
-            model.set_submodule(path, layers.VocabularyHead(module, counts, group))
+            model.set_submodule(
+                path,
+                layers.VocabularyHead(module, blueprint.weights[f"{name}.weight"], counts, group),
+            )
         elif group.size == 1:
             continue
         elif role is Role.EMBEDDING and cut:
