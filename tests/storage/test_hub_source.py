@@ -16,7 +16,7 @@ from shardprep import families
 from shardprep.geometry.axes import shape_of
 from shardprep.storage.hub.remote_file import RemoteFile
 from shardprep.tensors.stored import Stored
-from shardprep.write.stream import runs_of
+from shardprep.write.cutting import stretches_of
 from support.hub_protocol import TOKEN
 from support.models import folder_bytes, rank_files, read_tensors, write_checkpoint
 from support.processes import SHARDPREP, cli, finish, start
@@ -99,7 +99,7 @@ def test_140_gb_stay_inside_the_anonymous_rate_limit(model_type, layers):
         tensors.append(Stored("BF16", shape_of(weight.axes), file, file.size))
         file.size += tensors[-1].nbytes
     assert sum(tensor.nbytes for tensor in tensors) > 140e9
-    runs = list(runs_of(tensors, [(index, 0) for index in range(len(tensors))]))
+    runs = list(stretches_of(tensors, [(index, 0) for index in range(len(tensors))]))
     headers = 2 * len({tensor.extent.file for tensor in tensors})
     assert len(runs) + headers < 1000
 

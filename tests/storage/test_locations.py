@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 import shardprep
-from shardprep.storage.location import Folder, local_path
+from shardprep.storage.addresses import local_path
+from shardprep.storage.local.folder import Folder
 
 READERS = {
     "model": lambda where: shardprep.plan(where),

@@ -23,7 +23,7 @@ from safetensors.torch import save
 import shardprep
 from shardprep.checkpoints.weights_file import read_weights
 from shardprep.shards.manifest import seal
-from shardprep.storage.files import LocalFile
+from shardprep.storage.local.file import LocalFile
 from support.models import save_model
 
 ODD_VALUES = [

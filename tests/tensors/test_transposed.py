@@ -8,7 +8,7 @@ import pytest
 
 from shardprep.base.dtypes import NUMPY, WIDTH
 from shardprep.geometry import cuts
-from shardprep.storage.files import LocalFile
+from shardprep.storage.local.file import LocalFile
 from shardprep.tensors import transposed
 from shardprep.tensors.stored import Stored
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import shardprep
-from shardprep.write import parts
+from shardprep.write import part
 from support.models import folder_bytes, rank_files
 from support.processes import SHARDPREP, cli, finish, start
 from support.ranks import outputs_of
@@ -21,8 +21,8 @@ KILLS = int(os.environ.get("SHARDPREP_TEST_KILLS", 6))
 SLOW_SPLIT = """
 import os, time
 from shardprep import cli
-from shardprep.write import parts
-parts.FLUSH_EVERY, write = 2**21, os.pwrite
+from shardprep.write import part
+part.FLUSH_EVERY, write = 2**21, os.pwrite
 os.pwrite = lambda *args: (time.sleep(0.01), write(*args))[1]
 cli.main()
 """
@@ -95,15 +95,15 @@ def test_writers_wait_for_a_slow_disk(disk, larger, tmp_path, monkeypatch):
     """So the work that a power cut can lose is bounded."""
     at_risk, flushed = [], [0]
 
-    def slow_sync(path, release=False):
+    def slow_sync(descriptor):
         before = disk.written
         time.sleep(0.02)
         at_risk.append(disk.written - flushed[-1])
         flushed.append(before)
 
-    monkeypatch.setattr(parts, "sync", slow_sync)
-    monkeypatch.setattr(parts, "FLUSH_EVERY", 10**6)
-    monkeypatch.setattr(parts, "MOST_AT_RISK", 5 * 10**6)
+    monkeypatch.setattr(os, "fsync", slow_sync)
+    monkeypatch.setattr(part, "FLUSH_EVERY", 10**6)
+    monkeypatch.setattr(part, "MOST_AT_RISK", 5 * 10**6)
     monkeypatch.setenv("SHARDPREP_THREADS", "1")
     shardprep.split(larger[0], 3, tmp_path)
     assert max(at_risk) < 10e6
@@ -132,7 +132,7 @@ def test_data_is_synced_before_the_manifest_appears(tiny, tmp_path, monkeypatch)
 def test_a_damaged_attempt_still_resumes_right(damage, disk, larger, tmp_path):
     disk.interrupt(shardprep.split, larger[0], 3, tmp_path)
     if damage == "torn journal":
-        journal = tmp_path / "shardprep.journal"
+        journal = tmp_path / "shardprep.journal.00000"
         os.truncate(journal, journal.stat().st_size - 11)
     else:
         (tmp_path / "rank-01/part-00000.safetensors").unlink()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import shardprep
-from shardprep.write import parts
+from shardprep.write import part
 from support.disk import flip
 from support.models import folder_bytes, save_model, save_tokenizer
 
@@ -95,7 +95,7 @@ class History:
 def test_every_history_ends_in_the_right_bytes_or_an_error(
     command, inputs, disk, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(parts, "FLUSH_EVERY", 2**20)
+    monkeypatch.setattr(part, "FLUSH_EVERY", 2**20)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no power is cut here
     name, function = COMMANDS[command]
     clean, endings = contents(function(inputs / name, tmp_path / "clean")), Counter()

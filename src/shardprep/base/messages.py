@@ -9,13 +9,15 @@ from tqdm import tqdm
 
 from shardprep.base.errors import printable
 
+Advance = Callable[[int], None]  # takes a count of bytes that are done
+
 
 def say(message: str) -> None:
     tqdm.write(printable(message), file=sys.stderr)
 
 
 @contextmanager
-def byte_progress(action: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
+def byte_progress(action: str, total: int) -> Iterator[Advance]:
     """Yields a function that any thread may call with the bytes it has finished."""
     lock = threading.Lock()
 
@@ -26,7 +28,6 @@ def byte_progress(action: str, total: int, done: int = 0) -> Iterator[Callable[[
     with tqdm(
         desc=action,
         total=total,
-        initial=done,
         unit="B",
         unit_scale=True,
         mininterval=0.2 if sys.stderr.isatty() else 10,

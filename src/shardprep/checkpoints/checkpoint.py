@@ -7,11 +7,11 @@ from typing import Any
 
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.file_names import JOURNAL
 from shardprep.base.json_files import parse_object
 from shardprep.checkpoints.weights_file import GGUF_ADVICE, read_weights
-from shardprep.shards.manifest import JOURNAL
 from shardprep.storage.files import File, damaged, too_large
-from shardprep.storage.location import Repository, is_inside
+from shardprep.storage.location import Location, is_inside
 from shardprep.tensors.tensor import Tensor
 
 _WEIGHTS_IN_ORDER = (
@@ -49,39 +49,39 @@ class Checkpoint:
     unindexed: list[str] = field(default_factory=list)  # weight files that the index leaves out
 
 
-def read_config(repository: Repository) -> dict[str, Any]:
-    if not repository.has("config.json"):
-        raise _not_a_checkpoint(repository, "config.json")
-    data = repository.read("config.json", limits.CONFIG_BYTES)
-    return parse_object(data, f"{repository.label}/config.json", "Correct it, or copy it again.")
+def read_config(location: Location) -> dict[str, Any]:
+    if not location.has("config.json"):
+        raise _not_a_checkpoint(location, "config.json")
+    data = location.read("config.json", limits.CONFIG_BYTES)
+    return parse_object(data, f"{location.label}/config.json", "Correct it, or copy it again.")
 
 
-def weights_entry(repository: Repository, config: dict[str, Any]) -> str | None:
+def weights_entry(location: Location, config: dict[str, Any]) -> str | None:
     """The weights file or index that is read first."""
-    named = repository.chosen_file or config.get("transformers_weights")
-    return next(filter(repository.has, [named] if named else _WEIGHTS_IN_ORDER), None)
+    named = location.chosen_file or config.get("transformers_weights")
+    return next(filter(location.has, [named] if named else _WEIGHTS_IN_ORDER), None)
 
 
-def read_checkpoint(repository: Repository, config: dict[str, Any]) -> Checkpoint:
-    entry = weights_entry(repository, config)
+def read_checkpoint(location: Location, config: dict[str, Any]) -> Checkpoint:
+    entry = weights_entry(location, config)
     if entry is None:
-        raise _not_a_checkpoint(repository, "weights (model.safetensors or pytorch_model.bin)")
-    names = _indexed_files(repository, entry) if entry.endswith(".index.json") else [entry]
-    found = Checkpoint({}, [repository.file(name) for name in names])
-    with ThreadPoolExecutor(1 if repository.folder else 8) as pool:
+        raise _not_a_checkpoint(location, "weights (model.safetensors or pytorch_model.bin)")
+    names = _indexed_files(location, entry) if entry.endswith(".index.json") else [entry]
+    found = Checkpoint({}, [location.file(name) for name in names])
+    with ThreadPoolExecutor(location.parallel_reads) as pool:
         for tensors in pool.map(read_weights, found.files):
             found.tensors.update(tensors)
             if len(found.tensors) > limits.TENSORS:
-                raise too_large(repository.label, "its count of tensors", limits.TENSORS)
+                raise too_large(location.label, "its count of tensors", limits.TENSORS)
     pattern = "*-of-*." + names[0].rpartition(".")[2]
-    beside = (name for name in repository.names() if "/" not in name)
+    beside = (name for name in location.names() if "/" not in name)
     found.unindexed = [name for name in beside if fnmatch(name, pattern) and name not in names]
     return found
 
 
-def _indexed_files(repository: Repository, index_name: str) -> list[str]:
-    where = f"{repository.label}/{index_name}"
-    data = repository.read(index_name, limits.JSON_BYTES)
+def _indexed_files(location: Location, index_name: str) -> list[str]:
+    where = f"{location.label}/{index_name}"
+    data = location.read(index_name, limits.JSON_BYTES)
     weight_map = parse_object(data, where, most_values=limits.INDEX_VALUES).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(where, "it has no weight_map")
@@ -97,21 +97,21 @@ def _indexed_files(repository: Repository, index_name: str) -> list[str]:
             f"{where} names {some_of(outside)}, outside its folder. Put the files beside the "
             "index, and list them by name alone."
         )
-    if missing := [name for name in names if not repository.has(name)]:
+    if missing := [name for name in names if not location.has(name)]:
         raise ShardprepError(
-            f"{repository.label} lacks {some_of(missing)}, which {index_name} lists. "
+            f"{location.label} lacks {some_of(missing)}, which {index_name} lists. "
             "Download or copy the missing files."
         )
     return names
 
 
-def has_only_a_config(repository: Repository, config: dict[str, Any]) -> bool:
+def has_only_a_config(location: Location, config: dict[str, Any]) -> bool:
     """No weights, not even in a form that would be refused."""
-    return weights_entry(repository, config) is None and not _other_kind(repository, "weights")
+    return weights_entry(location, config) is None and not _other_kind(location, "weights")
 
 
-def _other_kind(repository: Repository, lacking: str) -> str | None:
-    names = [name.partition("/")[0] for name in repository.names()]
+def _other_kind(location: Location, lacking: str) -> str | None:
+    names = [name.partition("/")[0] for name in location.names()]
     for patterns, advice in _OTHER_KINDS.items():
         if any(fnmatch(name, pattern) for name in names for pattern in patterns):
             return advice
@@ -120,7 +120,7 @@ def _other_kind(repository: Repository, lacking: str) -> str | None:
     return None
 
 
-def _not_a_checkpoint(repository: Repository, lacking: str) -> ShardprepError:
+def _not_a_checkpoint(location: Location, lacking: str) -> ShardprepError:
     usual = "Give the folder that save_pretrained wrote, with all its files."
-    advice = repository.missing_advice or _other_kind(repository, lacking) or usual
-    return ShardprepError(f"{repository.label} has no {lacking}. {advice}")
+    advice = location.missing_advice or _other_kind(location, lacking) or usual
+    return ShardprepError(f"{location.label} has no {lacking}. {advice}")

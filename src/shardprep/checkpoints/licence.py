@@ -6,11 +6,10 @@ import yaml
 
 from shardprep.base.json_files import as_plain_utf8
 from shardprep.base.messages import say
-from shardprep.storage.location import Repository
+from shardprep.shards.history import LICENCE_KEYS
+from shardprep.storage.location import Location
 
 CARD = "README.md"
-LICENCE_KEYS = ("license", "license_name", "license_link")
-LEGAL_FILE = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY|USAGE_POLICY)[\w-]*(\.md|\.txt)?", re.I)
 
 _FRONT_MATTER_BYTES = 1_000_000  # room for thousands of benchmark results
 _LONGEST_VALUE = 2000
@@ -19,7 +18,7 @@ _NOTHING = ("", "~", "null", "Null", "NULL")
 Value = str | list[str]
 
 
-def read_licence(model: Repository) -> dict[str, str]:
+def read_licence(model: Location) -> dict[str, str]:
     """From the card's front matter. A list of licences becomes one string, `[mit, other]`."""
     metadata = _front_matter(model) if model.has(CARD) else {}
     licence = {}
@@ -43,7 +42,7 @@ def licence_metadata(licence: dict[str, str]) -> dict[str, Value]:
     return metadata
 
 
-def _front_matter(model: Repository) -> dict[str, object]:
+def _front_matter(model: Location) -> dict[str, object]:
     with model.local_path(CARD).open("rb") as file:
         head = as_plain_utf8(file.read(_FRONT_MATTER_BYTES)).decode(errors="replace")
     first, *rest = re.split(r"\r\n?|\n", head.lstrip())

@@ -6,8 +6,9 @@ from shardprep.base import limits
 from shardprep.base.dtypes import WIDTH
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import is_count, parse_object
+from shardprep.geometry.cuts import is_shape
 from shardprep.storage.files import File, damaged, too_large, truncated
-from shardprep.tensors.stored import Stored, is_shape
+from shardprep.tensors.stored import Stored
 from shardprep.tensors.tensor import Tensor
 
 

@@ -13,7 +13,7 @@ from shardprep.geometry.plan import Entry
 from shardprep.shards.checks import check_size
 from shardprep.shards.manifest import Manifest
 from shardprep.storage.files import Extent, File
-from shardprep.storage.location import Repository
+from shardprep.storage.location import Location
 from shardprep.tensors.tensor import Tensor
 
 
@@ -54,15 +54,15 @@ class Gathered(Tensor):
                     yield rows
 
 
-def read_shard_folder(repository: Repository, manifest: Manifest) -> Checkpoint:
+def read_shard_folder(location: Location, manifest: Manifest) -> Checkpoint:
     plan = manifest.plan
-    manifest.layout.check_readable(repository.label, manifest.origin.name)
+    manifest.layout.check_readable(location.label, manifest.history.origin.name)
     files: list[File] = []
     places: list[list[tuple[File, int]]] = [[] for _ in plan.entries]
     for rank in range(plan.tp):
         for index in range(len(plan.parts)):
             part = manifest.layout.part_file(plan, rank, index)
-            files.append(check_size(repository, part.name, part.size))
+            files.append(check_size(location, part.name, part.size))
             files[-1].checksum = manifest.files[part.name].checksum
             for entry, offset in part.offsets.items():
                 places[entry].append((files[-1], offset))

@@ -1,24 +1,28 @@
 """Collects the small files for an output folder. From shards, only what passes its checksum."""
 
+import json
 from collections.abc import Callable
 
 from shardprep.base import limits
 from shardprep.base.checksums import file_checksum
 from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import as_plain_utf8, parse_object
 from shardprep.base.messages import say
-from shardprep.layouts.deepspeed import DEEPSPEED_JSON
-from shardprep.shards.manifest import MANIFEST, read_manifest
+from shardprep.shards.parsing import read_manifest
 from shardprep.shards.side_files import (
     EDITABLE,
+    MODULES,
+    has_tokenizer,
+    is_format_1_file,
+    is_pipeline_file,
     is_tokenizer_file,
-    require_tokenizer,
-    side_file_names,
 )
-from shardprep.storage.location import Repository
+from shardprep.storage.files import damaged
+from shardprep.storage.location import Location
 
 
-def read_side_files(model: Repository, tokenizer: Repository | None = None) -> dict[str, bytes]:
+def read_side_files(model: Location, tokenizer: Location | None = None) -> dict[str, bytes]:
     """With `tokenizer`, all tokenizer files come from there, so that two are never mixed."""
     if tokenizer is None:
         return _read(model, lambda name: True)
@@ -27,7 +31,7 @@ def read_side_files(model: Repository, tokenizer: Repository | None = None) -> d
     return dict(sorted((files | _read(tokenizer, is_tokenizer_file)).items()))
 
 
-def _read(source: Repository, wanted: Callable[[str], bool]) -> dict[str, bytes]:
+def _read(source: Location, wanted: Callable[[str], bool]) -> dict[str, bytes]:
     if source.has(MANIFEST):
         files = _proved(source, wanted)
     else:
@@ -36,9 +40,10 @@ def _read(source: Repository, wanted: Callable[[str], bool]) -> dict[str, bytes]
     return {n: as_plain_utf8(data) if n.endswith(".json") else data for n, data in files.items()}
 
 
-def _proved(shards: Repository, wanted: Callable[[str], bool]) -> dict[str, bytes]:
+def _proved(shards: Location, wanted: Callable[[str], bool]) -> dict[str, bytes]:
     manifest, files = read_manifest(shards), {}
-    listed = {*manifest.side_files, *filter(shards.has, EDITABLE)} - {DEEPSPEED_JSON}
+    extra = manifest.layout.extra_files(manifest.plan)
+    listed = {*manifest.side_files, *filter(shards.has, EDITABLE)} - extra.keys()
     for name in sorted(filter(wanted, listed)):
         where, cure = f"{shards.label}/{name}", "Copy or download it again"
         if is_tokenizer_file(name):
@@ -57,3 +62,29 @@ def _proved(shards: Repository, wanted: Callable[[str], bool]) -> dict[str, byte
             "left out. To add a tokenizer, use `shardprep split --tokenizer`."
         )
     return files
+
+
+def side_file_names(source: Location) -> list[str]:
+    names, folders = source.names(), _module_folders(source)
+    found = list(filter(is_format_1_file, names))
+    if source.has(MODULES):
+        pipeline = filter(is_pipeline_file, names)
+        found += [name for name in pipeline if "/" not in name or name.startswith(folders)]
+    return sorted(filter(source.has, found))
+
+
+def _module_folders(source: Location) -> tuple[str, ...]:
+    if not source.has(MODULES):
+        return ()
+    try:
+        modules = json.loads(source.read(MODULES, limits.CONFIG_BYTES))
+        return tuple(module["path"].rstrip("/") + "/" for module in modules)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise damaged(f"{source.label}/{MODULES}", "it is not a list of modules") from None
+
+
+def require_tokenizer(source: Location) -> None:
+    if not has_tokenizer(source.names()):
+        raise ShardprepError(
+            f"{source.label} has no tokenizer files. Give --tokenizer the base model."
+        )

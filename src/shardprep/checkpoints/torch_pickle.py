@@ -12,9 +12,8 @@ from typing import IO, Any
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import is_count
-from shardprep.geometry.cuts import Shape
+from shardprep.geometry.cuts import Shape, is_shape
 from shardprep.storage.files import damaged, too_large
-from shardprep.tensors.stored import is_shape
 
 _ELEMENT_TYPES = {
     "F64": ("DoubleStorage", "float64"),

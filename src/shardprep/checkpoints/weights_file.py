@@ -3,10 +3,9 @@
 from shardprep.base.errors import ShardprepError
 from shardprep.checkpoints.safetensors_file import read_safetensors
 from shardprep.checkpoints.torch_file import read_torch_legacy, read_torch_zip
-from shardprep.storage.files import File, damaged, truncated
+from shardprep.storage.files import LFS_POINTER, File, damaged, lfs_pointer, truncated
 from shardprep.tensors.tensor import Tensor
 
-LFS_POINTER = b"version https://git-lfs"
 GGUF_ADVICE = (
     "GGUF is llama.cpp's format. Split the transformers checkpoint that it was made from, or "
     "load it with from_pretrained(gguf_file=...) and call save_pretrained first."
@@ -28,9 +27,3 @@ def read_weights(file: File) -> dict[str, Tensor]:
     if head.startswith(b"GGUF"):
         raise ShardprepError(f"{file.name}: {GGUF_ADVICE}")
     raise damaged(file.name, "it is neither safetensors nor a PyTorch file")
-
-
-def lfs_pointer(name: str) -> ShardprepError:
-    return ShardprepError(
-        f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
-    )

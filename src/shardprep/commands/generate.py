@@ -12,8 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, missing_extra
-from shardprep.shards.manifest import MANIFEST, read_manifest
-from shardprep.storage.location import StrPath, open_repository
+from shardprep.base.file_names import MANIFEST
+from shardprep.shards.parsing import read_manifest
+from shardprep.storage.addresses import StrPath
+from shardprep.storage.opening import open_location
 
 
 @explaining_os_errors()
@@ -38,7 +40,7 @@ def generate(
     for module in ("torch", "transformers", "deepspeed"):
         if find_spec(module) is None:
             raise missing_extra(module)
-    tp = read_manifest(open_repository(shards, (MANIFEST,), revision)).plan.tp
+    tp = read_manifest(open_location(shards, (MANIFEST,), revision)).plan.tp
     request = {
         "shards": os.fspath(shards),
         "revision": revision,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from shardprep.base.dtypes import NAMES
 from shardprep.base.errors import explaining_os_errors
+from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import dump_object
 from shardprep.base.messages import say
 from shardprep.base.sizes import parse_size
@@ -12,8 +13,9 @@ from shardprep.checkpoints.side_files import read_side_files
 from shardprep.geometry.plan import make_plan
 from shardprep.layouts.merged import INDEX, MERGED
 from shardprep.prepare.reading import read_shards
-from shardprep.shards.manifest import MANIFEST
-from shardprep.storage.location import StrPath, local_path, open_repository
+from shardprep.storage.addresses import StrPath
+from shardprep.storage.opening import open_destination, open_location
+from shardprep.write.folder import write_folder
 from shardprep.write.job import Job
 
 
@@ -27,8 +29,8 @@ def merge(
     revision: str | None = None,
 ) -> Path:
     """Put shards back together as a checkpoint that `from_pretrained` loads, and return it."""
-    part_size, folder = parse_size(max_part_size, "--max-part-size"), local_path(output)
-    source = open_repository(shards, (MANIFEST,), revision)
+    part_size, destination = parse_size(max_part_size, "--max-part-size"), open_destination(output)
+    source = open_location(shards, (MANIFEST,), revision)
     found = read_shards(source)
     if found.model.quantize:
         say(
@@ -38,9 +40,7 @@ def merge(
     contents = replace(found.model, quantize=None).changed(None, None).contents()
     plan = make_plan(contents.tensors, 1, part_size)
     side_files = read_side_files(source) | {"config.json": dump_object(contents.config)}
-    job = Job(plan, MERGED, list(contents.tensors.values()), found.files, side_files, MERGED.name)
-    sources = [source.folder] if source.folder else []
-    with job.writing(folder, sources, force, "Merging", [INDEX]) as written:
-        assert written  # only a shard folder is ever found already finished
-        written.output.finish(INDEX, MERGED.index(plan))
-    return folder
+    tensors, index = list(contents.tensors.values()), MERGED.index(plan)
+    job = Job(plan, MERGED, tensors, found.files, side_files, "", INDEX, lambda *_: index)
+    write_folder(job, destination, [source], force, "Merging")
+    return Path(destination.label)

@@ -16,7 +16,7 @@ from shardprep.geometry.cuts import pieces_of
 from shardprep.geometry.plan import Item, check_tp, rank_bytes
 from shardprep.prepare.model import Prepared
 from shardprep.prepare.reading import open_model, read_source_or_config
-from shardprep.storage.location import StrPath
+from shardprep.storage.addresses import StrPath
 
 CONTEXT_BYTES = 10**9  # the CUDA context and NCCL's buffers
 ACTIVATION_SHARE = 0.05

@@ -3,8 +3,9 @@
 from shardprep.base.errors import ShardprepError, explaining_os_errors
 from shardprep.commands.verify import verify
 from shardprep.publish.upload import Upload
-from shardprep.shards.manifest import read_manifest
-from shardprep.storage.location import Folder, StrPath, local_path
+from shardprep.shards.parsing import read_manifest
+from shardprep.storage.addresses import StrPath, local_path
+from shardprep.storage.local.folder import Folder
 
 
 @explaining_os_errors()

@@ -7,8 +7,8 @@ from shardprep.base.dtypes import NAMES
 from shardprep.base.errors import printable
 from shardprep.base.sizes import format_size
 from shardprep.commands.plan import Report, TensorKind
-from shardprep.shards.manifest import read_manifest
-from shardprep.storage.location import Folder
+from shardprep.shards.parsing import read_manifest
+from shardprep.storage.local.folder import Folder
 
 
 def split_summary(folder: Path) -> str:

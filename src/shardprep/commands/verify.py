@@ -4,12 +4,16 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, some_of
+from shardprep.base.file_names import MANIFEST
 from shardprep.prepare.adapter import Adapter, open_adapters
 from shardprep.prepare.model import Prepared
 from shardprep.prepare.reading import open_model, read_source
-from shardprep.shards.manifest import MANIFEST, Manifest, Step, read_manifest
+from shardprep.shards.history import Step
+from shardprep.shards.manifest import Manifest
+from shardprep.shards.parsing import read_manifest
 from shardprep.shards.verification import bad_files
-from shardprep.storage.location import StrPath, open_repository, recorded_commit
+from shardprep.storage.addresses import StrPath, recorded_commit
+from shardprep.storage.opening import open_location
 from shardprep.write.comparison import differing
 
 
@@ -28,7 +32,7 @@ def verify(
     that model's values. `ranks` limits the check to the rank folders that this machine has.
     `revision` is that of shards on the Hub.
     """
-    folder = open_repository(shards, (MANIFEST,), revision)
+    folder = open_location(shards, (MANIFEST,), revision)
     manifest = read_manifest(folder)
     tp = manifest.plan.tp
     if adapter and source is None:
@@ -52,25 +56,26 @@ def verify(
 def _compare_with_source(
     manifest: Manifest, source: StrPath, adapter: StrPath | Sequence[StrPath] | None
 ) -> None:
-    adapters, merged = open_adapters(adapter, manifest.adapters), manifest.adapters
+    adapters, merged = open_adapters(adapter, manifest.history.adapters), manifest.history.adapters
     if len(adapters) != len(merged):
         names = ", then ".join(origin.name for origin in merged) or "no adapter"
         cure = "Add --adapter for each, in that order" if merged else "Leave out --adapter"
         raise UsageError(f"These shards have {names} merged in. {cure}.")
-    repository = open_model(source, recorded_commit(source, [manifest.origin]))
-    model = read_source(repository, bool(adapters)).model
+    location = open_model(source, recorded_commit(source, [manifest.history.origin]))
+    model = read_source(location, bool(adapters)).model
     for steps in _histories(manifest):
         if not (different := _differing(manifest, _replay(model, steps, adapters))):
             return
     raise ShardprepError(
-        f"The shards are intact, but differ from {repository.label} in {some_of(different)}. They "
-        f"were made from {manifest.origin.name}: compare with that, or split this model again."
+        f"The shards are intact, but differ from {location.label} in {some_of(different)}. They "
+        f"were made from {manifest.history.origin.name}: compare with that, or split this model "
+        "again."
     )
 
 
 def _histories(manifest: Manifest) -> Iterator[Sequence[Step]]:
-    yield manifest.steps or [Step()]
-    match manifest.steps:
+    yield manifest.history.steps or [Step()]
+    match manifest.history.steps:
         case [Step(str(), str()) as both]:  # release 0.1 recorded a cast, then int8, as one step
             yield [both._replace(quantize=None), Step(quantize=both.quantize)]
 

@@ -11,7 +11,7 @@ from shardprep.base.json_files import parse_object
 from shardprep.encodings.fp8 import fold_fp8
 from shardprep.encodings.mxfp4 import fold_mxfp4
 from shardprep.families.names import is_stale_buffer
-from shardprep.storage.location import Repository
+from shardprep.storage.location import Location
 from shardprep.tensors.tensor import Tensor
 
 _FOLDS = (fold_fp8, fold_mxfp4)  # each replaces the members that it knows, in place
@@ -38,14 +38,14 @@ _ACTIVATION_SCALES = re.compile(
 _MODELOPT_FILE = "hf_quant_config.json"
 
 
-def quantization_of(repository: Repository, config: Mapping[str, Any]) -> dict[str, Any]:
+def quantization_of(location: Location, config: Mapping[str, Any]) -> dict[str, Any]:
     """What the checkpoint says of itself, which its tensors may not bear out."""
     text = config.get("text_config")
     settings = config.get("quantization_config") or config.get("compression_config")
     settings = settings or (text.get("quantization_config") if isinstance(text, dict) else None)
-    if not settings and repository.has(_MODELOPT_FILE):
-        data = repository.read(_MODELOPT_FILE, limits.CONFIG_BYTES)
-        settings = parse_object(data, f"{repository.label}/{_MODELOPT_FILE}").get("quantization")
+    if not settings and location.has(_MODELOPT_FILE):
+        data = location.read(_MODELOPT_FILE, limits.CONFIG_BYTES)
+        settings = parse_object(data, f"{location.label}/{_MODELOPT_FILE}").get("quantization")
     if not settings:
         return {}
     return settings if isinstance(settings, dict) else {"quant_method": "an unknown method"}

@@ -12,7 +12,9 @@ from math import prod
 
 import numpy as np
 
+from shardprep.base import limits
 from shardprep.base.dtypes import Array, as_bits
+from shardprep.base.json_files import is_count
 
 BLOCK_ELEMENTS = 2**20
 
@@ -24,6 +26,15 @@ Ranges = tuple[tuple[int, int], ...]
 class Cut:
     axis: int
     ranges: tuple[Ranges, ...]  # by rank: ascending, disjoint [start, stop) along the axis
+
+
+def is_shape(value: object) -> bool:
+    return (
+        isinstance(value, list | tuple)
+        and len(value) <= limits.DIMENSIONS
+        and all(is_count(size) for size in value)
+        and prod(size or 1 for size in value) < 2**56
+    )
 
 
 def matrix_shape(shape: Shape) -> tuple[int, int]:

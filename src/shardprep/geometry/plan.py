@@ -47,6 +47,10 @@ class Plan:
     entries: tuple[Entry, ...]
     parts: tuple[range, ...]  # runs of entries: the same for all ranks, which share file names
 
+    def part(self, index: int) -> "Plan":
+        entries = self.entries[self.parts[index].start : self.parts[index].stop]
+        return Plan(self.tp, entries, (range(len(entries)),))
+
     def rank_bytes(self) -> list[int]:
         return _rank_bytes(Counter(entry[1:] for entry in self.entries), self.tp)
 

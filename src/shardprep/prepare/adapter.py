@@ -14,8 +14,10 @@ from shardprep.base.json_files import parse_object
 from shardprep.checkpoints.weights_file import read_weights
 from shardprep.families.blueprint import Blueprint
 from shardprep.prepare.matching import check_fit
-from shardprep.storage.files import LocalFile
-from shardprep.storage.location import Origin, Repository, StrPath, open_repository, recorded_commit
+from shardprep.storage.addresses import StrPath, recorded_commit
+from shardprep.storage.local.file import LocalFile
+from shardprep.storage.location import Location, Origin
+from shardprep.storage.opening import open_location
 from shardprep.tensors.lora import WithLora
 from shardprep.tensors.tensor import Tensor
 
@@ -38,23 +40,21 @@ _HARMLESS_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "
 
 
 class Adapter:
-    def __init__(self, repository: Repository) -> None:
-        self.repository, label = repository, repository.label
-        weights = next(filter(repository.has, _WEIGHTS), None)
-        if weights is None or not repository.has(CONFIG):
+    def __init__(self, location: Location) -> None:
+        self.location, label = location, location.label
+        weights = next(filter(location.has, _WEIGHTS), None)
+        if weights is None or not location.has(CONFIG):
             raise ShardprepError(
                 f"{label} is not a PEFT adapter: it needs {CONFIG} and {_WEIGHTS[0]}. "
                 "Give --adapter the folder that peft's save_pretrained wrote."
             )
-        self.config = parse_object(
-            repository.read(CONFIG, limits.CONFIG_BYTES), f"{label}/{CONFIG}"
-        )
+        self.config = parse_object(location.read(CONFIG, limits.CONFIG_BYTES), f"{label}/{CONFIG}")
         if (kind := self.config.get("peft_type")) != "LORA":
             raise self._refusal(f"is of type {kind!s:.40}, and only LORA can be merged")
         for key, value in self.config.items():
             if value and key not in _UNDERSTOOD and value not in _HARMLESS_VALUES.get(key, ()):
                 raise self._refusal(f"sets {key:.60}={value!r:.60}, which shardprep can't merge")
-        self.file = LocalFile(repository.local_path(weights))
+        self.file = LocalFile(location.local_path(weights))
 
     def apply(self, blueprint: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         usual = {blueprint.bare(name): name for name in tensors}
@@ -116,17 +116,17 @@ class Adapter:
         except (AttributeError, TypeError, OverflowError, re.error):
             pass
         raise ShardprepError(
-            f"{self.repository.label}/{CONFIG} has an unusable {key} or {patterns_key}. "
+            f"{self.location.label}/{CONFIG} has an unusable {key} or {patterns_key}. "
             "Restore it from the training run."
         )
 
     def _refusal(self, cause: str) -> ShardprepError:
-        return ShardprepError(f"The adapter {self.repository.label} {cause}. {_MERGE_FIRST}")
+        return ShardprepError(f"The adapter {self.location.label} {cause}. {_MERGE_FIRST}")
 
 
 def open_adapters(
-    locations: StrPath | Sequence[StrPath] | None, merged: Sequence[Origin] = ()
+    addresses: StrPath | Sequence[StrPath] | None, merged: Sequence[Origin] = ()
 ) -> list[Adapter]:
     """One that is among those `merged` before is taken at the same commit."""
-    given = [locations] if isinstance(locations, str | os.PathLike) else locations or []
-    return [Adapter(open_repository(one, (CONFIG,), recorded_commit(one, merged))) for one in given]
+    given = [addresses] if isinstance(addresses, str | os.PathLike) else addresses or []
+    return [Adapter(open_location(one, (CONFIG,), recorded_commit(one, merged))) for one in given]

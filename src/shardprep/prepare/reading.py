@@ -11,6 +11,7 @@ from shardprep import families
 from shardprep.base import limits
 from shardprep.base.dtypes import CODES, NAMES, WIDTH
 from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import parse_object
 from shardprep.base.sizes import format_size
 from shardprep.checkpoints.checkpoint import (
@@ -30,9 +31,12 @@ from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
 from shardprep.prepare.matching import Described, match
 from shardprep.prepare.model import Prepared
 from shardprep.prepare.partial import advice_on_mismatch, model_stored
-from shardprep.shards.manifest import MANIFEST, Manifest, read_manifest
+from shardprep.shards.history import History
+from shardprep.shards.parsing import read_manifest
+from shardprep.storage.addresses import StrPath
 from shardprep.storage.files import File
-from shardprep.storage.location import Repository, StrPath, open_repository
+from shardprep.storage.location import Location
+from shardprep.storage.opening import open_location
 from shardprep.tensors.tensor import Tensor
 
 
@@ -41,7 +45,7 @@ class Source:
     model: Prepared  # as it is stored
     files: list[File]
     notes: list[str]
-    manifest: Manifest | None = None  # set for a shard folder
+    history: History | None = None  # set for a shard folder
 
     def needs_dtype(self) -> str | None:
         """Why it can't be split as it is stored, if it can't."""
@@ -53,22 +57,22 @@ class Source:
         return f"This checkpoint is {foreign.name}. Dequantized to 16 bits it takes about {size}"
 
 
-def open_model(location: StrPath, revision: str | None, download: bool = False) -> Repository:
-    return open_repository(location, ("config.json",), revision, download=download)
+def open_model(address: StrPath, revision: str | None, download: bool = False) -> Location:
+    return open_location(address, ("config.json",), revision, download=download)
 
 
-def read_source(repository: Repository, has_adapter: bool = False) -> Source:
+def read_source(location: Location, has_adapter: bool = False) -> Source:
     """A checkpoint or a shard folder, which must be of a model that would load."""
-    config, notes = read_config(repository), list[str]()
-    if not has_adapter and repository.has(ADAPTER_CONFIG):
-        raise ShardprepError(f"{repository.label} has an {ADAPTER_CONFIG}. {ADAPTER_ADVICE}")
-    if repository.has(MANIFEST):
-        return read_shards(repository, families.vet)
+    config, notes = read_config(location), list[str]()
+    if not has_adapter and location.has(ADAPTER_CONFIG):
+        raise ShardprepError(f"{location.label} has an {ADAPTER_CONFIG}. {ADAPTER_ADVICE}")
+    if location.has(MANIFEST):
+        return read_shards(location, families.vet)
     blueprint = families.describe(config)
-    checkpoint, settings = read_checkpoint(repository, config), quantization_of(repository, config)
+    checkpoint, settings = read_checkpoint(location, config), quantization_of(location, config)
     if not checkpoint.unindexed:
         config, blueprint = model_stored(config, blueprint, checkpoint.tensors, notes)
-    _vet(repository, config, blueprint)
+    _vet(location, config, blueprint)
     stored = recognise(checkpoint.tensors, settings)
     if settings and not any(isinstance(tensor, Encoded) for tensor in stored.values()):
         notes.append("The weights are not quantized, so the quantization_config is left out.")
@@ -77,11 +81,11 @@ def read_source(repository: Repository, has_adapter: bool = False) -> Source:
 
 
 def read_shards(
-    repository: Repository, vet: Callable[[Blueprint, dict[str, Any]], None] = lambda *_: None
+    location: Location, vet: Callable[[Blueprint, dict[str, Any]], None] = lambda *_: None
 ) -> Source:
     """By default also those of a model that would not load, since any shards can be merged."""
-    manifest, config = read_manifest(repository), read_config(repository)
-    blueprint, checkpoint = families.describe(config), read_shard_folder(repository, manifest)
+    manifest, config = read_manifest(location), read_config(location)
+    blueprint, checkpoint = families.describe(config), read_shard_folder(location, manifest)
     vet(blueprint, config)
     stored = checkpoint.tensors
     for name, weight in blueprint.weights.items():
@@ -93,17 +97,17 @@ def read_shards(
     stored |= {name: stored[source] for name, source in manifest.tied.items()}
     model = _matched(config, blueprint, stored)
     model = replace(model, dtype=manifest.dtype, quantize=manifest.quantize)
-    return Source(model, checkpoint.files, [], manifest)
+    return Source(model, checkpoint.files, [], manifest.history)
 
 
-def read_source_or_config(repository: Repository) -> Source:
+def read_source_or_config(location: Location) -> Source:
     """For sizing. With no weights there, the tensors have shapes and no values."""
-    config = read_config(repository)
-    if repository.has(MANIFEST) or not has_only_a_config(repository, config):
-        return read_source(repository)
+    config = read_config(location)
+    if location.has(MANIFEST) or not has_only_a_config(location, config):
+        return read_source(location)
     blueprint = families.describe(config)
-    check_method(quantization_of(repository, config))
-    _vet(repository, config, blueprint)
+    check_method(quantization_of(location, config))
+    _vet(location, config, blueprint)
     named = (c.get(key) for c in families.configs_of(config) for key in ("dtype", "torch_dtype"))
     dtype = next((CODES[str(name)] for name in named if str(name) in CODES), "F32")
     blueprint.copied.clear()
@@ -132,11 +136,11 @@ def _matched(
     return Prepared(config, blueprint, commonest if commonest in NAMES else "F32", None, tensors)
 
 
-def _vet(repository: Repository, config: dict[str, Any], blueprint: Blueprint) -> None:
+def _vet(location: Location, config: dict[str, Any], blueprint: Blueprint) -> None:
     families.vet(blueprint, config)
     own = None
-    if repository.has(GENERATION_FILE):
-        data = repository.read(GENERATION_FILE, limits.CONFIG_BYTES)
+    if location.has(GENERATION_FILE):
+        data = location.read(GENERATION_FILE, limits.CONFIG_BYTES)
         with suppress(ShardprepError):  # transformers then goes by config.json
             own = parse_object(data, GENERATION_FILE)
     if blueprint.task == "generation":

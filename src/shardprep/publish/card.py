@@ -11,7 +11,8 @@ from shardprep.base.messages import say
 from shardprep.base.sizes import format_size
 from shardprep.checkpoints.licence import Value, licence_metadata
 from shardprep.shards.manifest import Manifest
-from shardprep.storage.location import HUB_ID, Origin
+from shardprep.storage.addresses import HUB_ID
+from shardprep.storage.location import Origin
 
 Metadata = dict[str, Value]
 
@@ -47,12 +48,12 @@ def front_matter(
 
 def card_text(manifest: Manifest, repo: str, branch: str | None) -> str:
     """What follows the front matter."""
-    plan, source = manifest.plan, manifest.origin
-    values = licence_metadata(manifest.licence).values()
+    plan, source = manifest.plan, manifest.history.origin
+    values = licence_metadata(manifest.history.licence).values()
     licence = [text for value in values for text in ([value] if isinstance(value, str) else value)]
     facts = {
         "Source": _origin(source),
-        "Merged adapter": ", then ".join(map(_origin, manifest.adapters)),
+        "Merged adapter": ", then ".join(map(_origin, manifest.history.adapters)),
         "Licence": ", ".join(map(_code, licence)) or "see the source model",
         "Tensor-parallel size": str(plan.tp),
         "dtype": NAMES[manifest.dtype],

@@ -23,14 +23,16 @@ from huggingface_hub.utils import (
 )
 
 from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.file_names import MANIFEST
 from shardprep.base.messages import say
 from shardprep.checkpoints.licence import CARD
 from shardprep.publish.card import card_text, front_matter
-from shardprep.shards.manifest import MANIFEST, Manifest
+from shardprep.shards.manifest import Manifest
+from shardprep.storage.addresses import HUB_ID
 from shardprep.storage.hub.failures import explaining_hub_errors, reason_of
 from shardprep.storage.hub.listing import list_files, same_contents
 from shardprep.storage.hub.patience import giving_up_on_silence, patiently
-from shardprep.storage.location import HUB_ID, Origin
+from shardprep.storage.location import Origin
 
 T = TypeVar("T")
 
@@ -71,8 +73,10 @@ class Upload:
             )
         url = self.claim_repo(public)
         self._note_visibility(public, url)
-        adapted = bool(manifest.adapters)
-        card = front_matter(manifest.origin, manifest.licence, adapted, self._objection)
+        adapted = bool(manifest.history.adapters)
+        card = front_matter(
+            manifest.history.origin, manifest.history.licence, adapted, self._objection
+        )
         card += card_text(manifest, self._repo, self._branch)
         with TemporaryDirectory() as scratch:
             paths = {name: folder / name for name in [*manifest.files, MANIFEST]}

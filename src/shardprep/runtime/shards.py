@@ -25,7 +25,7 @@ from shardprep.runtime.model.surgery import cut_model, model_options
 from shardprep.runtime.ranks.memory import free_memory
 from shardprep.runtime.ranks.world import join
 from shardprep.shards.side_files import has_tokenizer
-from shardprep.storage.location import StrPath
+from shardprep.storage.addresses import StrPath
 
 
 class Shards:
@@ -64,7 +64,7 @@ class Shards:
         self.group: dist.ProcessGroup = self._group.compute
         self.replica: int = self._group.replica
         self.replicas: int = self._world.size // tp
-        folder = self._files.folder.folder
+        folder = self._files.folder.path
         self.checkpoint: str = str(folder / DEEPSPEED_JSON)
         self.options: dict[str, Any] = {
             "base_dir": str((folder / self._files.parts[0][0].name).parent),
@@ -91,7 +91,7 @@ class Shards:
                 f"{folder.label} has no tokenizer. Split again with --tokenizer MODEL --force."
             )
         options["trust_remote_code"] = False
-        return transformers.AutoTokenizer.from_pretrained(folder.folder, **options)
+        return transformers.AutoTokenizer.from_pretrained(folder.path, **options)
 
     def _build_model(self, reader: Reader | None) -> Any:
         files, manifest = self._files, self._files.manifest
@@ -104,7 +104,7 @@ class Shards:
             options = model_options(blueprint, manifest)
             if self._attn_implementation:
                 options["attn_implementation"] = self._attn_implementation
-            model = build_skeleton(files.folder.folder, config, blueprint, self._dtype, options)
+            model = build_skeleton(files.folder.path, config, blueprint, self._dtype, options)
             cut_model(model, blueprint, manifest, self._group, self.device)
             slots = make_slots(model, blueprint, manifest, self.rank, self.device)
             check_room(slots, blueprint, manifest, free, self.device)

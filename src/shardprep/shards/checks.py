@@ -13,13 +13,13 @@ from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import PartFile
 from shardprep.shards.manifest import FileRecord, Manifest
 from shardprep.storage.files import File, damaged
-from shardprep.storage.location import Repository
+from shardprep.storage.location import Location
 
 
-def check_size(repository: Repository, name: str, size: int) -> File:
-    if not repository.has(name):
-        raise ShardprepError(f"{repository.label}/{name} is missing. Copy or download it again.")
-    file = repository.file(name)
+def check_size(location: Location, name: str, size: int) -> File:
+    if not location.has(name):
+        raise ShardprepError(f"{location.label}/{name} is missing. Copy or download it again.")
+    file = location.file(name)
     if file.size != size:
         raise ShardprepError(
             f"{file.name} has {file.size:,} bytes instead of {size:,}: it is truncated, changed, "
@@ -36,15 +36,15 @@ def record_of(path: Path) -> FileRecord:
         return FileRecord(file.tell(), checksum.hexdigest())
 
 
-def check_whole_file(repository: Repository, manifest: Manifest, name: str) -> None:
-    file = check_size(repository, name, manifest.files[name].size)
-    if record_of(repository.local_path(name)) != manifest.files[name]:
+def check_whole_file(location: Location, manifest: Manifest, name: str) -> None:
+    file = check_size(location, name, manifest.files[name].size)
+    if record_of(location.local_path(name)) != manifest.files[name]:
         raise damaged(file.name, "it fails its checksum")
 
 
-def check_part_identity(repository: Repository, manifest: Manifest, part: PartFile) -> File:
+def check_part_identity(location: Location, manifest: Manifest, part: PartFile) -> File:
     """That a part is whole, this rank's and from this split, without hashing its data."""
-    file = check_size(repository, part.name, part.size)
+    file = check_size(location, part.name, part.size)
     digest = file.read(part.size - DIGEST_BYTES, DIGEST_BYTES)
     if digest.hex() != manifest.files[part.name].checksum:
         raise foreign_part(file.name)

@@ -11,10 +11,10 @@ from shardprep.layouts.layout import PartFile
 from shardprep.shards import checks
 from shardprep.shards.manifest import Manifest
 from shardprep.storage.files import File
-from shardprep.storage.location import Repository, Unavailable
+from shardprep.storage.location import Location, Unavailable
 
 
-def bad_files(folder: Repository, manifest: Manifest, ranks: Sequence[int]) -> list[str]:
+def bad_files(folder: Location, manifest: Manifest, ranks: Sequence[int]) -> list[str]:
     """A message for each."""
     plan, problems = manifest.plan, []
 

@@ -5,21 +5,10 @@ from math import prod
 
 import numpy as np
 
-from shardprep.base import limits
 from shardprep.base.dtypes import WIDTH, Array, raw_bytes
-from shardprep.base.json_files import is_count
 from shardprep.geometry.cuts import Shape
 from shardprep.storage.files import Extent, File
 from shardprep.tensors.tensor import Tensor
-
-
-def is_shape(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple)
-        and len(value) <= limits.DIMENSIONS
-        and all(is_count(size) for size in value)
-        and prod(size or 1 for size in value) < 2**56
-    )
 
 
 class Stored(Tensor):

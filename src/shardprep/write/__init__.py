@@ -1,1 +1,1 @@
-"""Runs a plan: threads, checksums and the resume journal. Knows nothing of families."""
+"""Runs a plan: takes the output over, writes each part, and commits. Knows nothing of families."""

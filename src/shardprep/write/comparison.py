@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from shardprep.base.checksums import tensor_checksum
+from shardprep.base.messages import byte_progress
 from shardprep.shards.manifest import Manifest
 from shardprep.tensors.tensor import Tensor
-from shardprep.write.stream import Hashes, Sink, stream
+from shardprep.write.cutting import Hashes, Sink, cut_tensors
 
 
 class _Enough(Exception):
@@ -30,6 +31,6 @@ class _Comparison(Sink):
 def differing(manifest: Manifest, tensors: Sequence[Tensor], first_only: bool = False) -> list[str]:
     """The names of the entries whose values are not those of `tensors`."""
     comparison = _Comparison(manifest, first_only)
-    with suppress(_Enough):
-        stream(manifest.plan, tensors, comparison.hashes, comparison, "Comparing")
+    with suppress(_Enough), byte_progress("Comparing", sum(t.nbytes for t in tensors)) as advance:
+        cut_tensors(manifest.plan, tensors, comparison.hashes, comparison, advance)
     return [manifest.plan.entries[index].name for index in sorted(comparison.different)]

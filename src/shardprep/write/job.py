@@ -1,117 +1,64 @@
-"""One resumable write of a plan into a folder, as both split and merge need it."""
+"""All that one resumable write needs, for a split and a merge alike."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 import xxhash
 
 from shardprep.base.checksums import file_checksum
-from shardprep.base.errors import ShardprepError
-from shardprep.base.messages import say
 from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import Layout
-from shardprep.shards.manifest import FileRecord
-from shardprep.shards.verification import bad_files
+from shardprep.shards.manifest import FileRecord, Receipt
 from shardprep.storage.files import File
-from shardprep.storage.local.durable import write_atomically
-from shardprep.storage.location import Folder
 from shardprep.tensors.tensor import Tensor
-from shardprep.write.comparison import differing
-from shardprep.write.journal import Claim
-from shardprep.write.output import Output, locked_output
-from shardprep.write.parts import PartWriter
-
-
-@dataclass(frozen=True)
-class Written:
-    output: Output
-    parts: dict[str, FileRecord]
-    checksums: tuple[str, ...]
+from shardprep.write.journal import Claim, journal_name
 
 
 @dataclass(frozen=True)
 class Job:
     plan: Plan
     layout: Layout
-    tensors: Sequence[Tensor]
+    tensors: Sequence[Tensor]  # by entry
     source_files: Sequence[File]
     side_files: dict[str, bytes]
     settings: str  # whatever else decides the bytes
+    closing_name: str  # of the file that marks the folder as whole
+    closing: Callable[[Receipt, str], bytes]  # its contents, from all files and the recipe
 
     def __post_init__(self) -> None:
         for entry, tensor in zip(self.plan.entries, self.tensors, strict=True):
             assert (entry.dtype, entry.shape) == (tensor.dtype, tensor.shape), entry.name
 
-    def recipe(self) -> str:
-        """What is to be written, as far as the options and samples of the source can tell."""
-        plan = self.plan
-        small = {name: file_checksum(data) for name, data in self.side_files.items()}
-        source = [file.checksum or file.identity() for file in self.source_files]
-        recipe = xxhash.xxh3_128(
-            ascii((self.settings, plan.tp, plan.parts, small, source)).encode()
-        )
-        for entry in plan.entries:
-            recipe.update(ascii(entry[:3]).encode())
-        recipe.update(ascii(list(dict.fromkeys(entry.cut for entry in plan.entries))).encode())
-        return recipe.hexdigest()
+    @cached_property
+    def claim(self) -> Claim:
+        stamp = self.stamp()  # before the samples are taken
+        files = [*self.side_files, *self.layout.file_names(self.plan), self.closing_name]
+        return Claim(self._recipe(), files + self.working_files, stamp)
+
+    @property
+    def working_files(self) -> list[str]:
+        """Those that go once the folder is whole."""
+        plan, parts = self.plan, range(len(self.plan.parts))
+        written = {self.layout.written_name(plan, r, p) for p in parts for r in range(plan.tp)}
+        return [*sorted(written - {*self.layout.file_names(plan)}), *map(journal_name, parts)]
+
+    @property
+    def side_records(self) -> dict[str, FileRecord]:
+        files = sorted(self.side_files.items())
+        return {name: FileRecord(len(data), file_checksum(data)) for name, data in files}
 
     def stamp(self) -> str:
         """Changes whenever the source may have. Empty if the recipe names its contents exactly."""
         stamps = "".join(file.stamp() for file in self.source_files if not file.checksum)
         return stamps and file_checksum(stamps.encode())
 
-    @contextmanager
-    def writing(
-        self, folder: Path, sources: list[Path], force: bool, action: str, later: Sequence[str] = ()
-    ) -> Iterator[Written | None]:
-        """Write the parts and small files, and hold the folder while the caller finishes it.
-
-        `later` are the files that the caller will add. Yields None if there is nothing to do.
-        """
-        stamp = self.stamp()  # before the samples are taken
-        claim = Claim(
-            self.recipe(), [*self.side_files, *self.layout.file_names(self.plan), *later], stamp
-        )
-        with locked_output(folder, claim, sources) as output:
-            if not force and self._is_done(output):
-                yield None
-                return
-            writer = PartWriter(
-                folder, self.plan, self.layout, any(f.checksum for f in self.source_files)
-            )
-            sizes = writer.sizes | {name: len(data) for name, data in self.side_files.items()}
-            if output.begin(sizes, force):
-                say(f"Resuming the unfinished work in {folder}.")
-            for file in self.source_files:
-                file.read_once()
-            parts = writer.write(self.tensors, claim, action)
-            if self.stamp() != stamp:
-                raise ShardprepError(
-                    "The source changed while it was being read. Wait until whatever writes it "
-                    "has finished, then run this again with --force."
-                )
-            for name, data in self.side_files.items():
-                write_atomically(folder, name, data)
-            yield Written(output, parts, writer.hashes.checksums())
-
-    def _is_done(self, output: Output) -> bool:
-        """Whether the folder holds this job's result, whichever release wrote it and from where."""
-        if (manifest := output.manifest()) is None:
-            return False
-        if output.is_witnessed(manifest):
-            return True
-        theirs, ours = manifest.plan, self.plan
-        small = {name: file_checksum(data) for name, data in self.side_files.items()}
-        if (theirs.tp, theirs.entries, theirs.parts) != (ours.tp, ours.entries, ours.parts):
-            return False
-        if small != {name: manifest.files[name].checksum for name in manifest.side_files}:
-            return False
-        is_known = manifest.recipe == output.claim.recipe and not output.claim.stamp
-        if not is_known and differing(manifest, self.tensors, first_only=True):
-            return False
-        if bad_files(Folder(output.folder), manifest, range(ours.tp)):
-            raise output.occupied("these shards, but some files are missing or changed")
-        output.witness(manifest)
-        return True
+    def _recipe(self) -> str:
+        """What is to be written, as far as the options and samples of the source can tell."""
+        plan, source = self.plan, [file.checksum or file.identity() for file in self.source_files]
+        facts = self.settings, self.layout.name, plan.tp, plan.parts, self.side_records, source
+        recipe = xxhash.xxh3_128(ascii(facts).encode())
+        for entry in plan.entries:
+            recipe.update(ascii(entry[:3]).encode())
+        recipe.update(ascii(list(dict.fromkeys(entry.cut for entry in plan.entries))).encode())
+        return recipe.hexdigest()

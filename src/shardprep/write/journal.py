@@ -1,70 +1,81 @@
-"""The record of an unfinished job: a JSON line, then batches of blocks that are safely on disk.
+"""The records of unfinished work: a claim on the folder, and a journal for each part.
 
-A batch is a count of rows, that many rows of `[block number, a hash for each rank]`, and a hash
-of those rows, all as 64-bit integers. A torn batch is ignored, with everything after it.
+A part's journal is the claim's hash, then batches of blocks that are safely stored. A batch is a
+count of rows, that many rows of `[block number, a hash for each rank]`, and a hash of those rows,
+all as 64-bit integers. A torn batch is ignored, with everything after it.
 """
 
-import json
-import os
-from pathlib import Path
-from typing import NamedTuple
+import io
+from contextlib import suppress
 
+import msgspec
 import numpy as np
 
 from shardprep.base import limits
-from shardprep.base.checksums import block_hash
+from shardprep.base.checksums import block_hash, file_checksum
+from shardprep.base.errors import ShardprepError
+from shardprep.base.file_names import JOURNAL
+from shardprep.base.json_files import parse_object
 from shardprep.base.version import VERSION
-from shardprep.shards.manifest import JOURNAL
-from shardprep.storage.local.durable import write_atomically
+from shardprep.storage.destination import Destination
 from shardprep.storage.location import is_inside
-from shardprep.write.stream import Hashes
+from shardprep.write.cutting import Hashes
 
 
-class Claim(NamedTuple):
-    """What shardprep wrote in a folder, or is writing."""
+class Claim(msgspec.Struct, frozen=True):
+    """What shardprep is writing in a folder."""
 
-    recipe: str
+    recipe: str  # empty while the files are being removed
     files: list[str]
     stamp: str = ""  # of the source, when the work began
     release: str = VERSION
 
+    def to_bytes(self) -> bytes:
+        return msgspec.json.encode(self) + b"\n"
 
-class Journal:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / JOURNAL
 
-    def begin(self, claim: Claim) -> None:
-        write_atomically(self.path.parent, JOURNAL, json.dumps(claim._asdict()).encode() + b"\n")
+def read_claim(destination: Destination) -> Claim | None:
+    """None if there is none, or it is damaged."""
+    with suppress(ShardprepError, msgspec.ValidationError):
+        if destination.has(JOURNAL):
+            line = destination.read(JOURNAL, limits.JSON_BYTES).partition(b"\n")[0]
+            claim = msgspec.convert({"release": "0.1.0"} | parse_object(line, JOURNAL), Claim)
+            return claim if all(map(is_inside, claim.files)) else None
+    return None
 
-    def claim(self) -> Claim | None:
-        try:
-            with self.path.open("rb") as file:
-                fields = json.loads(file.readline(limits.JSON_BYTES))
-        except (FileNotFoundError, ValueError, RecursionError):
-            return None
-        match fields:
-            case {"recipe": str(recipe), "files": list(files)} if all(map(is_inside, files)):
-                return Claim(recipe, files, str(fields.get("stamp")), str(fields.get("release")))
-        return None
 
-    def replay(self, hashes: Hashes) -> None:
-        columns = 1 + hashes.table.shape[1]
-        with self.path.open("r+b") as file:
-            end = len(file.readline())
-            while 0 < (count := int.from_bytes(file.read(8), "little")) <= len(hashes.done):
-                data = file.read(8 * count * columns)
-                if file.read(8) != block_hash(data).to_bytes(8, "little"):
-                    break
-                rows = np.frombuffer(data, "<u8").reshape(count, columns)
-                hashes.table[rows[:, 0]] = rows[:, 1:]
-                hashes.done[rows[:, 0]] = True
-                end = file.tell()
-            file.truncate(end)
+def journal_name(part: int) -> str:
+    return f"{JOURNAL}.{part:05}"
 
-    def append(self, blocks: list[int], hashes: Hashes) -> None:
-        data = np.column_stack([np.array(blocks, "<u8"), hashes.table[blocks]]).tobytes()
-        with self.path.open("ab") as file:
-            file.write(len(blocks).to_bytes(8, "little") + data)
-            file.write(block_hash(data).to_bytes(8, "little"))
-            file.flush()
-            os.fsync(file.fileno())
+
+class PartJournal:
+    def __init__(self, destination: Destination, claim: Claim, part: int, hashes: Hashes) -> None:
+        self._destination, self._name, self._hashes = destination, journal_name(part), hashes
+        self._heading = file_checksum(claim.to_bytes()).encode()
+
+    def replay(self) -> None:
+        hashes, columns = self._hashes, 1 + self._hashes.table.shape[1]
+        if not self._destination.has(self._name):
+            return
+        file = io.BytesIO(self._destination.read(self._name, limits.JSON_BYTES))
+        if file.read(len(self._heading)) != self._heading:
+            return
+        while 0 < (count := int.from_bytes(file.read(8), "little")) <= len(hashes.done):
+            data = file.read(8 * count * columns)
+            if file.read(8) != block_hash(data).to_bytes(8, "little"):
+                break
+            rows = np.frombuffer(data, "<u8").reshape(count, columns)
+            hashes.table[rows[:, 0]] = rows[:, 1:]
+            hashes.done[rows[:, 0]] = True
+
+    def begin(self) -> None:
+        """Afresh, with the blocks that are done."""
+        done = np.flatnonzero(self._hashes.done).tolist()
+        self._destination.put(self._name, self._heading + (self._batch(done) if done else b""))
+
+    def append(self, blocks: list[int]) -> None:
+        self._destination.append(self._name, self._batch(blocks))
+
+    def _batch(self, blocks: list[int]) -> bytes:
+        data = np.column_stack([np.array(blocks, "<u8"), self._hashes.table[blocks]]).tobytes()
+        return len(blocks).to_bytes(8, "little") + data + block_hash(data).to_bytes(8, "little")

@@ -8,15 +8,19 @@ from pathlib import Path
 from shardprep.base import limits
 from shardprep.base.checksums import file_checksum
 from shardprep.base.errors import ShardprepError
+from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import parse_object
 from shardprep.base.messages import say
 from shardprep.layouts.deepspeed import DEEPSPEED_JSON
 from shardprep.layouts.layout import PartFile
 from shardprep.runtime.ranks.world import World
 from shardprep.shards.checks import check_part_identity, check_whole_file, record_of
-from shardprep.shards.manifest import MANIFEST, Manifest, read_manifest
+from shardprep.shards.manifest import Manifest
+from shardprep.shards.parsing import read_manifest
+from shardprep.storage.addresses import StrPath
 from shardprep.storage.files import File, damaged
-from shardprep.storage.location import Folder, StrPath, open_repository
+from shardprep.storage.local.folder import Folder
+from shardprep.storage.opening import open_location
 
 _SETTINGS = ("config.json", "generation_config.json")
 
@@ -34,7 +38,7 @@ class RankFiles:
 
 def find_rank_files(
     world: World,
-    location: StrPath,
+    address: StrPath,
     revision: str | None,
     token: str | bool | None,
     cache_dir: StrPath | None,
@@ -44,18 +48,18 @@ def find_rank_files(
     commit = None
     with world.together():
         if world.rank == 0:
-            source = open_repository(location, (MANIFEST,), revision, token=token, cache=cache_dir)
-            commit = None if source.folder else source.origin.commit
+            source = open_location(address, (MANIFEST,), revision, token=token, cache=cache_dir)
+            commit = source.pinned
     commit = world.gather(commit)[0]
     with world.together():
         if world.rank:
-            source = open_repository(
-                location, (MANIFEST,), revision, token=token, cache=cache_dir, pinned=commit
+            source = open_location(
+                address, (MANIFEST,), revision, token=token, cache=cache_dir, pinned=commit
             )
         manifest = read_manifest(source)
     weights = file_checksum(ascii([manifest.plan.tp, manifest.checksums]).encode())
-    _require_same(world, weights, f"shards of {manifest.origin.name}")
-    _check_launch(world, manifest, str(location))
+    _require_same(world, weights, f"shards of {manifest.history.origin.name}")
+    _check_launch(world, manifest, str(address))
 
     rank = world.rank % manifest.plan.tp
     with world.together():
@@ -77,15 +81,15 @@ def _require_same(world: World, checksum: str, what: str) -> None:
             )
 
 
-def _check_launch(world: World, manifest: Manifest, location: str) -> None:
-    manifest.layout.check_loadable(location)
+def _check_launch(world: World, manifest: Manifest, address: str) -> None:
+    manifest.layout.check_loadable(address)
     tp = manifest.plan.tp
     if world.size % tp:
         raise ShardprepError(
             f"These shards are for tp={tp}, but the world size is {world.size}. Start {tp} ranks "
             f"(or a multiple, for replicas) with `deepspeed --num_gpus {tp} script.py` or "
             f"`torchrun --nproc-per-node {tp} script.py`, or reshard with "
-            f"`shardprep split --model {shlex.quote(location)} --tp {world.size}`."
+            f"`shardprep split --model {shlex.quote(address)} --tp {world.size}`."
         )
 
 

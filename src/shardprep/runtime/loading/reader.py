@@ -57,7 +57,7 @@ class Reader:
         for index in self._places:
             slot = receiver.slots[index]
             if index in self._early:
-                slot.destination.adopt(self._early.pop(index))
+                slot.home.adopt(self._early.pop(index))
             else:
                 self._submit(index, slot.target())
         self._places.clear()  # so that each part is unmapped as soon as it has been copied

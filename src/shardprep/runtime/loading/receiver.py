@@ -89,8 +89,8 @@ class Receiver(nn.Module):
         buffers: dict[str, Any] = self._buffers
         buffers.update({name: _Inlet(receive) for name, receive in inlets.items()})
         self._non_persistent_buffers_set.update(inlets)
-        for destination in {slot.destination for slot in slots}:
-            destination.hold_place()
+        for home in {slot.home for slot in slots}:
+            home.hold_place()
         model.add_module(RECEIVER, self)  # last, so that `_apply` reaches it last
         model.register_forward_pre_hook(lambda *_: self.require_loaded())
 
@@ -165,8 +165,8 @@ class Receiver(nn.Module):
                 raise self._problem
             if self._awaited:
                 raise ShardprepError(f"{some_of(self._awaited)} never arrived. {HOW_TO_LOAD}")
-            for destination in {slot.destination for slot in self.slots}:
-                destination.install()
+            for home in {slot.home for slot in self.slots}:
+                home.install()
             for module, name, buffer in self._computed:
                 module._buffers[name] = buffer.to(self._device)
             self._restore_alibi()

@@ -45,7 +45,7 @@ def _larger_tp(slots: list[Slot], blueprint: Blueprint, manifest: Manifest, free
     kinds: Counter[tuple[str, Axes]] = Counter()
     for slot, entry in zip(slots, manifest.plan.entries, strict=True):
         weight = blueprint.weights.get(entry.name)
-        kinds[codes[slot.destination.dtype], weight.axes if weight else entry.shape] += 1
+        kinds[codes[slot.home.dtype], weight.axes if weight else entry.shape] += 1
     for tp in range(manifest.plan.tp + 1, blueprint.largest_tp + 1):
         if max(rank_bytes(kinds, tp)) <= 0.9 * free:
             return f"tp={tp} would fit: reshard with `shardprep split --model <shards> --tp {tp}`."

@@ -26,7 +26,7 @@ TORCH_TYPES = {
 
 
 @dataclass(eq=False)
-class Destination:
+class Home:
     """One tensor of the rank's model. A tied weight has several owners."""
 
     shape: Shape
@@ -75,19 +75,19 @@ class Slot:
     name: str
     dtype: torch.dtype  # as stored
     shape: Shape
-    destination: Destination
+    home: Home
     stack: Stack | None
 
     def target(self) -> Tensor:
         """Flat and contiguous."""
-        tensor = self.destination.tensor()
+        tensor = self.home.tensor()
         if self.stack:
             return tensor.view(self.stack.length, -1)[self.stack.index_in_stack]
         return tensor.view(-1)
 
 
 def share_bytes(slots: list[Slot]) -> int:
-    return sum(destination.nbytes for destination in {slot.destination for slot in slots})
+    return sum(home.nbytes for home in {slot.home for slot in slots})
 
 
 def make_slots(
@@ -96,7 +96,7 @@ def make_slots(
     """By entry. The files and the skeleton must agree on every tensor's name and whole shape."""
     expected = {blueprint.bare(name): (name, meta) for name, meta in model.state_dict().items()}
     float32 = _kept_in_float32(model)
-    destinations: dict[str, Destination] = {}
+    homes: dict[str, Home] = {}
     slots = []
 
     def owner(key: str) -> tuple[nn.Module, str]:
@@ -110,7 +110,7 @@ def make_slots(
         stack = weight.stack if weight else None
         key = blueprint.bare(stack.name if stack else entry.name)
         share = entry.pieces(manifest.plan.tp).shapes[rank]
-        if key not in destinations:
+        if key not in homes:
             owners, (name, meta) = [owner(key)], expected[key]
             whole, local = entry.shape, share
             if stack:
@@ -121,13 +121,11 @@ def make_slots(
             dtype = torch.float32 if float32 and re.search(float32, name) else meta.dtype
             dtype = dtype if entry.dtype in FLOATS else TORCH_TYPES[entry.dtype]
             zeroed = bool(rank and weight and weight.added_once)
-            destinations[key] = Destination(local, dtype, device, owners, zeroed)
-        slots.append(Slot(entry.name, TORCH_TYPES[entry.dtype], share, destinations[key], stack))
+            homes[key] = Home(local, dtype, device, owners, zeroed)
+        slots.append(Slot(entry.name, TORCH_TYPES[entry.dtype], share, homes[key], stack))
     for name, source in manifest.tied.items():
-        destinations[blueprint.bare(source)].owners.append(owner(blueprint.bare(name)))
-    if missing := sorted(
-        expected.keys() - destinations.keys() - set(map(blueprint.bare, manifest.tied))
-    ):
+        homes[blueprint.bare(source)].owners.append(owner(blueprint.bare(name)))
+    if missing := sorted(expected.keys() - homes.keys() - set(map(blueprint.bare, manifest.tied))):
         raise mismatch(f"they lack {some_of(missing)}")
     return slots
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from shardprep.base.dtypes import Array
 from shardprep.runtime.transfer.copying import copy_bytes
-from shardprep.storage.files import LocalFile
 from shardprep.storage.local import page_cache
+from shardprep.storage.local.file import LocalFile
 
 
 class PartReader:

@@ -19,19 +19,14 @@ from huggingface_hub.utils import build_hf_headers
 
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.messages import say
-from shardprep.storage.files import File, LocalFile
+from shardprep.storage.addresses import StrPath, local_path
+from shardprep.storage.files import File
 from shardprep.storage.hub.failures import explaining_hub_errors
 from shardprep.storage.hub.listing import list_files, same_contents
 from shardprep.storage.hub.patience import patiently
 from shardprep.storage.hub.remote_file import RangeIgnored, RemoteFile
-from shardprep.storage.location import (
-    Origin,
-    Repository,
-    StrPath,
-    Unavailable,
-    is_inside,
-    local_path,
-)
+from shardprep.storage.local.file import LocalFile
+from shardprep.storage.location import Location, Origin, Unavailable, is_inside
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 _ONE_OF_A_SET = re.compile(r"(^|/)rank-\d+/|-\d+-of-\d+\.\w+$")  # an index or manifest named it
@@ -51,8 +46,10 @@ class _Cached(LocalFile):
         return File.stamp(self)
 
 
-class HubRepository(Repository):
+class HubRepository(Location):
     """The Hub is asked only for what the cache can't tell, so cached shards outlast an outage."""
+
+    parallel_reads = 8
 
     def __init__(
         self,
@@ -81,7 +78,7 @@ class HubRepository(Repository):
                     path = self._download_at(name, pinned or revision)
                     self._snapshot = path.parents[name.count("/")]
             self._commit = self._snapshot.name if self._snapshot else pinned or self._ask_commit()
-        self.origin = Origin(repo, self._commit)
+        self.origin, self.pinned = Origin(repo, self._commit), self._commit
         if self._snapshot is None:
             self.missing_advice = self._point_to_subfolders(markers)
 

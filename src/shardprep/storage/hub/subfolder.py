@@ -3,20 +3,20 @@
 from pathlib import Path
 
 from shardprep.base.errors import ShardprepError
-from shardprep.checkpoints.licence import LEGAL_FILE
-from shardprep.shards.manifest import MANIFEST
+from shardprep.base.file_names import LEGAL_FILE, MANIFEST
 from shardprep.storage.files import File
-from shardprep.storage.location import Origin, Repository
+from shardprep.storage.location import Location, Origin
 
 
-class Subfolder(Repository):
+class Subfolder(Location):
     """The licence files at the top of the repo cover a checkpoint in it, so they show here too."""
 
-    whole: Repository
+    whole: Location
 
-    def __init__(self, whole: Repository, path: str, markers: tuple[str, ...]) -> None:
+    def __init__(self, whole: Location, path: str, markers: tuple[str, ...]) -> None:
         self.whole, self._prefix, self.label = whole, f"{path}/", f"{whole.label}/{path}"
         self.origin = Origin(self.label, whole.origin.commit)
+        self.pinned, self.parallel_reads = whole.pinned, whole.parallel_reads
         if not any(map(self.has, markers)) and not self._own_names():
             advice = whole.missing_advice or "Its Hub page lists its files."
             raise ShardprepError(f"{whole.label} has no folder {path}. {advice}")

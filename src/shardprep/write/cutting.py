@@ -9,7 +9,7 @@ import numpy as np
 
 from shardprep.base.checksums import block_hash, tensor_checksum
 from shardprep.base.dtypes import WIDTH, Array, raw_bytes
-from shardprep.base.messages import byte_progress
+from shardprep.base.messages import Advance
 from shardprep.base.workers import Workers, thread_count
 from shardprep.geometry.plan import Plan
 from shardprep.storage.files import LONGEST_SKIP, Extent
@@ -49,22 +49,25 @@ class Sink:
 
 
 @dataclass
-class _Run:
+class _Stretch:
     """Tensors that lie side by side in one file, for one thread and one HTTP request."""
 
     extent: Extent
     starts: list[tuple[int, int]]  # entry, and its first block that is still to do
 
 
-def stream(plan: Plan, tensors: Sequence[Tensor], hashes: Hashes, sink: Sink, action: str) -> None:
+def cut_tensors(
+    plan: Plan, tensors: Sequence[Tensor], hashes: Hashes, sink: Sink, advance: Advance
+) -> None:
+    """The blocks that `hashes` has as done are skipped."""
     starts, left = [], 0
     for index, tensor in enumerate(tensors):
         done = hashes.done[hashes.blocks_of(index)]
         if not done.all():
             starts.append((index, first := int(done.argmin())))
             left += (tensor.rows - first * tensor.step) * tensor.width * WIDTH[tensor.dtype]
-    total = sum(tensor.nbytes for tensor in tensors)
-    workers: Workers[_Run] = Workers(thread_count())
+    advance(sum(tensor.nbytes for tensor in tensors) - left)
+    workers: Workers[_Stretch] = Workers(thread_count())
 
     def copy_tensor(index: int, first: int) -> None:
         pieces, width = plan.entries[index].pieces(plan.tp), WIDTH[tensors[index].dtype]
@@ -83,18 +86,17 @@ def stream(plan: Plan, tensors: Sequence[Tensor], hashes: Hashes, sink: Sink, ac
                 sink.finished(index, number, max(size, rows.nbytes))
                 advance(rows.nbytes)
 
-    def copy_run(run: _Run) -> None:
-        file, start, stop = run.extent
+    def copy_stretch(stretch: _Stretch) -> None:
+        file, start, stop = stretch.extent
         # A tensor that resumes partway starts a range of its own.
-        with nullcontext() if run.starts[0][1] else file.shared_cursor(start, stop):
-            for index, first in run.starts:
+        with nullcontext() if stretch.starts[0][1] else file.shared_cursor(start, stop):
+            for index, first in stretch.starts:
                 copy_tensor(index, first)
 
-    with byte_progress(action, total, total - left) as advance:
-        workers.run(copy_run, runs_of(tensors, starts))
+    workers.run(copy_stretch, stretches_of(tensors, starts))
 
 
-def runs_of(tensors: Sequence[Tensor], starts: list[tuple[int, int]]) -> Iterator[_Run]:
+def stretches_of(tensors: Sequence[Tensor], starts: list[tuple[int, int]]) -> Iterator[_Stretch]:
     # Long enough to stay inside the Hub's rate limit, and short enough to keep all threads busy.
     longest = min(max(sum(tensor.nbytes for tensor in tensors) // 32, 2**23), 2**28)
 
@@ -103,20 +105,20 @@ def runs_of(tensors: Sequence[Tensor], starts: list[tuple[int, int]]) -> Iterato
         assert extent is not None
         return extent
 
-    run = None
+    stretch = None
     for index, first in sorted(
         starts, key=lambda s: (extent_of(s[0]).file.name, extent_of(s[0])[1])
     ):
         file, start, stop = extent = extent_of(index)
-        if run and run.extent.file is file and not first and not run.starts[0][1]:
-            same_data = extent == extent_of(run.starts[-1][0])
-            adjacent = start - run.extent.stop <= LONGEST_SKIP // 16
-            if same_data or (adjacent and stop - run.extent.start <= longest):
-                run.extent = Extent(file, run.extent.start, max(stop, run.extent.stop))
-                run.starts.append((index, first))
+        if stretch and stretch.extent.file is file and not first and not stretch.starts[0][1]:
+            same_data = extent == extent_of(stretch.starts[-1][0])
+            adjacent = start - stretch.extent.stop <= LONGEST_SKIP // 16
+            if same_data or (adjacent and stop - stretch.extent.start <= longest):
+                stretch.extent = Extent(file, stretch.extent.start, max(stop, stretch.extent.stop))
+                stretch.starts.append((index, first))
                 continue
-        if run:
-            yield run
-        run = _Run(extent, [(index, first)])
-    if run:
-        yield run
+        if stretch:
+            yield stretch
+        stretch = _Stretch(extent, [(index, first)])
+    if stretch:
+        yield stretch

@@ -1,0 +1,28 @@
+"""Where a folder's values came from."""
+
+from typing import NamedTuple
+
+from shardprep.storage.location import Origin
+
+LICENCE_KEYS = ("license", "license_name", "license_link")
+
+
+class Step(NamedTuple):
+    """The options of one split that change values. Each reshard may add a step."""
+
+    dtype: str | None = None
+    quantize: str | None = None
+    adapters: tuple[Origin, ...] = ()
+
+
+class History(NamedTuple):
+    origin: Origin
+    licence: dict[str, str]
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def adapters(self) -> list[Origin]:
+        return [adapter for step in self.steps for adapter in step.adapters]
+
+    def then(self, step: Step) -> "History":
+        return self._replace(steps=(*self.steps, step)) if any(step) else self

@@ -1,0 +1,152 @@
+"""A folder on this machine, for writes that survive a power cut."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shardprep.base.errors import ShardprepError
+from shardprep.base.messages import say
+from shardprep.base.sizes import format_size
+from shardprep.storage.destination import Destination, Draft, WriteAt
+from shardprep.storage.local import page_cache
+from shardprep.storage.local.folder import Folder
+from shardprep.storage.location import Location
+
+_TEMPORARY = ".tmp"
+_MEMO = "user.shardprep.checked"
+_WORTH_A_REQUEST = 2**20  # bytes
+
+
+class OutputFolder(Folder, Destination):
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_dir():
+            raise ShardprepError(f"{path} is a file. Give --output a folder.")
+        super().__init__(path)
+        self.spill_folder = path  # the system's temporary folder may be held in memory
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        created = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            self._lock(descriptor)
+            try:
+                yield
+            except ShardprepError:
+                if created:
+                    with suppress(OSError):  # unless work has begun
+                        self.path.rmdir()
+                raise
+        finally:
+            os.close(descriptor)
+
+    def _lock(self, descriptor: int) -> None:
+        """The kernel drops the lock when the process ends, however it ends."""
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ShardprepError(
+                f"Another shardprep is writing to {self.path}. Wait for it, or choose another "
+                "--output."
+            ) from None
+        except OSError:
+            say(f"The file system of {self.path} has no locks: run one command into it at a time.")
+
+    def encloses(self, other: Location) -> bool:
+        return isinstance(other, Folder) and self._holds(other.path)
+
+    def _holds(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self.path.resolve())
+
+    def every_name(self) -> list[str]:
+        return sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*"))
+
+    def require_room(self, size: int, reclaimed: Iterable[str]) -> None:
+        paths = (self.path / name for name in reclaimed)
+        needed = size - sum(512 * path.lstat().st_blocks for path in paths if path.exists())
+        if needed > (free := shutil.disk_usage(self.path).free):
+            raise ShardprepError(
+                f"{self.path} needs {format_size(needed)} more, and its disk has "
+                f"{format_size(free)} free. Free some space or choose another --output."
+            )
+
+    def put(self, name: str, data: bytes) -> None:
+        temporary, path = self.path / (name + _TEMPORARY), self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.unlink(missing_ok=True)
+        temporary.write_bytes(data)
+        _sync(temporary)
+        temporary.replace(path)
+        _sync(path.parent)
+
+    def append(self, name: str, data: bytes) -> None:
+        with (self.path / name).open("ab") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def draft(self, name: str, size: int) -> Draft:
+        return _LocalDraft(self.path / name, size)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for path in (self.path / (name + ending) for name in names for ending in (_TEMPORARY, "")):
+            # Through a linked subfolder, a name could reach a file somewhere else.
+            if os.path.lexists(path) and self._holds(path.parent):
+                path.unlink()
+                if path.parent != self.path:
+                    with suppress(OSError):
+                        path.parent.rmdir()
+        _sync(self.path)
+
+    def remember(self, memo: bytes) -> None:
+        with suppress(OSError, AttributeError):  # read-only, or no extended attributes
+            os.setxattr(self.path, _MEMO, memo)
+
+    def recall(self) -> bytes | None:
+        with suppress(OSError, AttributeError):
+            return os.getxattr(self.path, _MEMO)
+        return None
+
+
+class _LocalDraft(Draft):
+    def __init__(self, path: Path, size: int) -> None:
+        self._path, self.is_new = path, not (path.is_file() and path.stat().st_size == size)
+        if self.is_new:
+            path.parent.mkdir(exist_ok=True)
+            with path.open("wb") as file:
+                file.truncate(size)
+            _sync(path.parent)
+
+    @contextmanager
+    def open(self) -> Iterator[WriteAt]:
+        def write_at(data: memoryview | bytes, offset: int) -> None:
+            view, at = memoryview(data), offset
+            while view:
+                count = os.pwrite(descriptor, view, at)
+                view, at = view[count:], at + count
+            if len(data) >= _WORTH_A_REQUEST:  # starts the disk on it
+                page_cache.release(descriptor, offset, len(data))
+
+        descriptor = os.open(self._path, os.O_WRONLY)
+        try:
+            yield write_at
+        finally:
+            os.close(descriptor)
+
+    def flush(self) -> None:
+        _sync(self._path, release=True)
+
+
+def _sync(path: Path, release: bool = False) -> None:
+    """Flush a file or a folder's listing, whichever descriptor wrote to it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if release:
+            page_cache.release(descriptor)
+    finally:
+        os.close(descriptor)

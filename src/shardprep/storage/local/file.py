@@ -1,0 +1,83 @@
+"""A file on this machine."""
+
+import os
+from pathlib import Path
+
+import xxhash
+
+from shardprep.storage.files import Cursor, File, truncated
+from shardprep.storage.local import page_cache
+
+_WORTH_RELEASING = 2**23  # bytes; above the spans that a strided tensor reads again for each row
+_RELEASE_EVERY = 2**25
+_SAMPLES, _SAMPLE_BYTES = 32, 2**13
+
+
+class LocalFile(File):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), path.stat().st_size)
+        self.path, self._read_once = path, False
+
+    def read_once(self) -> None:
+        self._read_once = True
+
+    def identity(self) -> str:
+        samples = xxhash.xxh3_128(b"%d" % self.size)
+        last = max(0, self.size - _SAMPLE_BYTES)
+        with self.path.open("rb", buffering=0) as file:
+            for index in range(_SAMPLES):
+                file.seek(last * index // (_SAMPLES - 1))
+                samples.update(file.read(_SAMPLE_BYTES))
+        return samples.hexdigest()
+
+    def stamp(self) -> str:
+        status = self.path.stat()  # no tool can set the last of these back
+        return ascii([self.path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+
+    def _open(self, start: int, stop: int) -> Cursor:
+        passing = self._read_once and stop - start >= _WORTH_RELEASING
+        return (_PassingCursor if passing else _LocalCursor)(self.path, start, stop)
+
+
+class _LocalCursor(Cursor):
+    def __init__(self, path: Path, start: int, stop: int) -> None:
+        super().__init__(start, stop)
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        page_cache.read_ahead(self._descriptor)
+
+    def read_at(self, offset: int, buffer: memoryview) -> None:
+        self.position = offset + len(buffer)
+        while buffer:
+            count = os.preadv(self._descriptor, [buffer], offset)
+            if not count:
+                raise truncated(str(self._path))
+            buffer, offset = buffer[count:], offset + count
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class _PassingCursor(_LocalCursor):
+    """Leaves the page cache as it found it: a range that had to come from the disk is released."""
+
+    def __init__(self, path: Path, start: int, stop: int) -> None:
+        super().__init__(path, start, stop)
+        self._start = self._released = start
+        # The middle, since reads of the neighbouring ranges spill over both ends.
+        self._from_disk = page_cache.is_cached(self._descriptor, (start + stop) // 2) is False
+
+    def read_at(self, offset: int, buffer: memoryview) -> None:
+        super().read_at(offset, buffer)
+        if self.position - self._released >= _RELEASE_EVERY:
+            self._release()
+
+    def close(self) -> None:
+        self._release()
+        super().close()
+
+    def _release(self) -> None:
+        # From the start each time: the kernel spares a large page that a range covers in part.
+        if self._from_disk and self.position > self._start:
+            page_cache.release(self._descriptor, self._start, self.position - self._start)
+        self._released = self.position

@@ -1,0 +1,46 @@
+"""A folder on this machine, for reading."""
+
+import os
+import re
+from pathlib import Path
+
+from shardprep.storage.files import File
+from shardprep.storage.local.file import LocalFile
+from shardprep.storage.location import Location, Origin, is_inside
+
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
+_NO_SIDE_FILES = (".", "rank-", "checkpoint-")  # how the names of such folders begin
+
+
+class Folder(Location):
+    def __init__(self, path: Path) -> None:
+        if path.is_file():
+            # One file of an indexed set, like any JSON file, stands for its folder.
+            if path.suffix != ".json" and not re.search(r"-\d+-of-\d+\.\w+$", path.name):
+                self.chosen_file = path.name
+            path = path.parent
+        self.path, self.label = path, str(path)
+        self.origin = Origin(Path(os.path.abspath(path)).name)
+        if cached := _SNAPSHOT.search(path.resolve().as_posix()):
+            self.origin = Origin(cached[1].replace("--", "/"), cached[2])
+
+    def names(self) -> list[str]:
+        names = os.listdir(self.path)
+        # A folder that can't be read, such as lost+found, is passed over.
+        for where, folders, files in os.walk(self.path, followlinks=True):
+            parts = Path(where).relative_to(self.path).parts
+            folders[:] = [f for f in folders if len(parts) < 2 and not f.startswith(_NO_SIDE_FILES)]
+            names += ["/".join((*parts, file)) for file in files if parts]
+        return sorted(names)
+
+    def has(self, name: str) -> bool:
+        return is_inside(name) and (self.path / name).is_file()
+
+    def local_path(self, name: str) -> Path:
+        return self.path / name
+
+    def file(self, name: str) -> File:
+        return LocalFile(self.local_path(name))
+
+    def fetch(self, names: list[str]) -> Path:
+        return self.path
