@@ -248,10 +248,10 @@ def test_save_pretrained_names_merge(ranks, shards):
 
 def load_with_little_memory(folder, free, device=None):
     from shardprep.runtime import shards
-    from shardprep.runtime.ranks import memory
+    from shardprep.runtime.loading import room
 
     def check_room(*arguments):
-        memory.check_room(*arguments[:-1], torch.device(device))
+        room.check_room(*arguments[:-1], torch.device(device))
 
     with (
         mock.patch.object(shards, "free_memory", return_value=free),

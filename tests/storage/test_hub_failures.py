@@ -112,8 +112,8 @@ def test_a_bit_flipped_in_a_download_never_stays_in_the_cache(hub, tmp_path):
 # The calls that `Shards` makes on rank 0 and on the others, which need no torch.
 FETCH = """
 import sys
-from shardprep.folder.manifest import read_manifest
-from shardprep.source.repository import open_location
+from shardprep.shards.parsing import read_manifest
+from shardprep.storage.opening import open_location
 commit = open_location("org/shards", ("shardprep.json",)).origin.commit
 source = open_location("org/shards", ("shardprep.json",), pinned=commit)
 print(source.fetch([name for name in read_manifest(source).files if name < sys.argv[1]]))
