@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import shardprep
-from shardprep import families, prepare
+from shardprep import families
 from shardprep.families.schema import RECORD, schema_of
 from shardprep.families.table import MULTIMODAL
-from shardprep.prepare.reading import open_model
+from shardprep.prepare.reading import open_model, read_source_or_config
 from support.flips import ABSENT, Flip, sample
 from support.models import (
     assert_same_tensors,
@@ -241,4 +241,4 @@ def test_every_auto_class(name, auto, ranks, tmp_path):
 def test_models_that_the_first_release_would_misread(name, path, value, least, tmp_path):
     values = Flip(name, path, value).applied_to(TINY_CONFIGS[name])
     (tmp_path / "config.json").write_text(json.dumps(values))
-    assert prepare(open_model(tmp_path, None), headers_only=True).least_format == least
+    assert read_source_or_config(open_model(tmp_path, None)).model.contents().least_format == least

@@ -81,7 +81,15 @@ def split(
 
         Upload(push).check(history.origin, history.licence)
 
-    draft = Manifest(plan, chosen, contents.dtype, contents.quantize, contents.tied, history)
+    draft = Manifest(
+        plan,
+        chosen,
+        contents.dtype,
+        contents.quantize,
+        contents.tied,
+        history,
+        contents.least_format,
+    )
     job = Job(
         plan,
         chosen,

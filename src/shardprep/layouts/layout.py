@@ -25,6 +25,7 @@ class Contents:
     quantize: str | None
     tensors: dict[Item, Tensor]
     tied: dict[str, str]
+    least_format: int  # below it, an older release would misread the folder
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from shardprep.base.dtypes import NAMES
 from shardprep.encodings import encoding_for
 from shardprep.encodings.encoding import Encoded, members_of
 from shardprep.families.blueprint import Blueprint, Role
+from shardprep.families.first_release import was_understood
 from shardprep.geometry.plan import Item
 from shardprep.layouts.layout import Contents
 from shardprep.prepare.adapter import Adapter
@@ -71,7 +72,8 @@ class Prepared:
                 for suffix, own in encoding_for(weight, self.quantize).member_axes(axes).items():
                     stored[Item(name + suffix, members[suffix].dtype, own)] = members[suffix]
         config = _refreshed(self.config, NAMES[self.dtype], top=True)
-        return Contents(config, self.blueprint, self.dtype, self.quantize, stored, self.tied)
+        least = 1 if was_understood(self.config, self.blueprint) else 2
+        return Contents(config, self.blueprint, self.dtype, self.quantize, stored, self.tied, least)
 
     def precision_notes(self) -> list[str]:
         if not (self.quantize and Role.EXPERTS in self.blueprint.roles.values()):

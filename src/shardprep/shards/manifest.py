@@ -39,6 +39,7 @@ class Manifest:
     quantize: str | None
     tied: dict[str, str]
     history: History
+    least_format: int  # that its model needs
     checksums: tuple[str, ...] = ()  # by entry
     files: dict[str, FileRecord] = field(default_factory=dict)
     recipe: str = ""
@@ -58,7 +59,8 @@ class Manifest:
     def format(self) -> int:
         """The lowest that can hold this folder, so that older releases read all that they can."""
         others = self.files.keys() - self.own_files
-        return 1 if all(map(is_format_1_file, others)) and len(self.history.adapters) < 2 else 2
+        is_simple = all(map(is_format_1_file, others)) and len(self.history.adapters) < 2
+        return max(self.least_format, 1 if is_simple else 2)
 
     def part_files(self, rank: int) -> list[PartFile]:
         return [self.layout.part_file(self.plan, rank, i) for i in range(len(self.plan.parts))]

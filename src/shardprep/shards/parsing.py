@@ -63,6 +63,7 @@ def _manifest(fields: ManifestFields) -> Manifest:
         fields.quantize,
         fields.tied,
         _history(fields),
+        fields.format,
         tuple(tensor.checksum for tensor in fields.tensors.values()),
         {name: FileRecord(*record) for name, record in fields.files.items()},
         fields.recipe,
