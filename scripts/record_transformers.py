@@ -15,7 +15,7 @@ from transformers.configuration_utils import ALLOWED_ATTN_LAYER_TYPES
 from transformers.generation.configuration_utils import ALL_CACHE_IMPLEMENTATIONS
 
 from shardprep.families import SUPPORTED
-from shardprep.families.schema import RECORD
+from shardprep.families.configs.schema import RECORD
 
 AUTO_CLASSES = (
     "AutoModel",

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import shardprep
-from shardprep.families.table import MULTIMODAL
+from shardprep.families.table.multimodal import MULTIMODAL
 from support.models import (
     assert_same_tensors,
     plain_model,

@@ -10,8 +10,8 @@ import transformers
 
 import shardprep
 from shardprep import families
-from shardprep.families.schema import RECORD, schema_of
-from shardprep.families.table import MULTIMODAL
+from shardprep.families.configs.schema import RECORD, schema_of
+from shardprep.families.table.multimodal import MULTIMODAL
 from shardprep.prepare.reading import open_model, read_source_or_config
 from support.flips import ABSENT, Flip, sample
 from support.models import (

@@ -9,7 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from support.tiny_configs import IMAGE_TOKEN, TINY_CONFIGS
+from support.tiny.sizes import IMAGE_TOKEN
+from support.tiny_configs import TINY_CONFIGS
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardprep.base.errors import ShardprepError
+from shardprep.families.blocks.llama_like import LlamaLike
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.config import Config, model_type_of
-from shardprep.families.llama_like import LlamaLike
-from shardprep.families.mending import mended_text_config
+from shardprep.families.configs.config import Config, model_type_of
+from shardprep.families.configs.mending import mended_text_config
+from shardprep.families.configs.quirks import padding_is_a_token
+from shardprep.families.configs.rotary import Rotary, check_rotary
+from shardprep.families.configs.rules import check_fields, check_model
+from shardprep.families.configs.schema import known
 from shardprep.families.names import Aliases
-from shardprep.families.quirks import padding_is_a_token
-from shardprep.families.rotary import Rotary, check_rotary
-from shardprep.families.rules import check_fields, check_model
-from shardprep.families.schema import known
-from shardprep.families.table import FAMILIES, MULTIMODAL, Multimodal
+from shardprep.families.table import FAMILIES
+from shardprep.families.table.family import Multimodal
+from shardprep.families.table.multimodal import MULTIMODAL
 from shardprep.families.tasks import blank_blueprint, head_shapes, unknown_class
 from shardprep.geometry.axes import shape_of
 

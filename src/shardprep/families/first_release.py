@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardprep.families import configs_of
+from shardprep.families.blocks.t5 import t5_feed_forward
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.config import Config
-from shardprep.families.t5 import t5_feed_forward
+from shardprep.families.configs.config import Config
 
 _TYPES = {
     *("bloom", "cohere", "cohere2", "deepseek_v3", "falcon", "gemma", "gemma2", "gemma3"),

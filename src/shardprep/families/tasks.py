@@ -1,7 +1,7 @@
 """Which Auto class `architectures` asks for, and the head that it puts on the model."""
 
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.config import Config
+from shardprep.families.configs.config import Config
 from shardprep.geometry.cuts import Shape
 
 _GENERATORS = ("AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModelForCausalLM")

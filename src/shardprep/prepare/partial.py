@@ -5,9 +5,9 @@ from typing import Any
 
 from shardprep import families
 from shardprep.families.blueprint import Blueprint, Role
-from shardprep.families.config import model_type_of
-from shardprep.families.schema import known
-from shardprep.families.table import MULTIMODAL
+from shardprep.families.configs.config import model_type_of
+from shardprep.families.configs.schema import known
+from shardprep.families.table.multimodal import MULTIMODAL
 from shardprep.families.tasks import CLASSIFIER_HEADS, architecture_of, unknown_class
 
 SAME_SAVE = "Check that the config and all the weight files come from the same save."

@@ -25,7 +25,7 @@ from shardprep.encodings import encoding_for
 from shardprep.encodings.encoding import Encoded, Writable
 from shardprep.encodings.recognition import check_method, quantization_of, recognise
 from shardprep.families.blueprint import Blueprint, Role
-from shardprep.families.generation import GENERATION_FILE, check_generation
+from shardprep.families.configs.generation import GENERATION_FILE, check_generation
 from shardprep.geometry.axes import shape_of
 from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
 from shardprep.prepare.matching import Described, match

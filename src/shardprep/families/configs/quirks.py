@@ -1,7 +1,7 @@
 """Checks that only some families need. The table says which."""
 
-from shardprep.families.config import Config
-from shardprep.families.rotary import rotary_settings
+from shardprep.families.configs.config import Config
+from shardprep.families.configs.rotary import rotary_settings
 
 
 def heads_divide_hidden_size(config: Config) -> None:

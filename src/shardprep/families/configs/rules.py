@@ -3,10 +3,9 @@
 import re
 
 from shardprep.base.errors import ShardprepError
-from shardprep.families.attention import OLD_LAYER_KINDS
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.config import RESTORE, Config
-from shardprep.families.schema import known
+from shardprep.families.configs.config import OLD_LAYER_KINDS, RESTORE, Config
+from shardprep.families.configs.schema import known
 
 _PROBABILITY = re.compile(r"(?:dropout(?:_rate)?|pdrop)$")
 # transformers lets these be null, and then computes with them.

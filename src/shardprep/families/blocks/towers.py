@@ -1,8 +1,8 @@
 """Vision towers and projectors. They are copied whole, and are described only to be checked."""
 
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.config import Config
-from shardprep.families.quirks import heads_divide_hidden_size
+from shardprep.families.configs.config import Config
+from shardprep.families.configs.quirks import heads_divide_hidden_size
 
 # Each function takes the whole config, the vision config and the text model's hidden size.
 _SIZES = ("hidden_size", "intermediate_size", "num_channels", "patch_size")

@@ -1,14 +1,11 @@
-"""Every supported `model_type`. docs/adding-a-family.md explains an entry."""
+"""Text models whose every layer has attention."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
-from shardprep.families import classic, quirks, towers
-from shardprep.families.attention import GroupedAttention, hybrid_attention, latent_attention
-from shardprep.families.blueprint import Blueprint
-from shardprep.families.config import Config
-from shardprep.families.feed_forward import (
+from shardprep.families.blocks import classic
+from shardprep.families.blocks.attention import GroupedAttention, latent_attention
+from shardprep.families.blocks.feed_forward import (
     FUSED_MLP,
     Mlp,
     QwenMixture,
@@ -17,39 +14,14 @@ from shardprep.families.feed_forward import (
     llama4_mixture,
     mixtral_mixture,
 )
-from shardprep.families.llama_like import PRE_NORMS, LlamaLike
-from shardprep.families.rotary import Rotary
-from shardprep.families.t5 import t5
-
-
-@dataclass(frozen=True)
-class Family:
-    describe: Callable[[Blueprint, Config], None]
-    # By target dtype: a pattern for the tensors that transformers refuses to round to it.
-    never_rounded: Mapping[str, str] = field(default_factory=dict)
-    checks: tuple[Callable[[Config], None], ...] = ()  # beyond those in rules.py
-    rotary: Rotary = Rotary()  # noqa: RUF009 (frozen)
-    returns_tuples: bool = False  # whether it runs with return_dict off
-    token_head: str = "score"  # the module that its token classifier adds
-    ignored: tuple[str, ...] = ()  # as in `Blueprint`
-    aliases: Mapping[str, str] = field(default_factory=dict)  # as in `Aliases`
-    context_key: str = "max_position_embeddings"  # with no such key, the context has no limit
-
-
-@dataclass(frozen=True)
-class Multimodal:
-    """A text model, which is cut, beside a vision tower, which is copied."""
-
-    tower: Callable[[Blueprint, Config, Config, int], None]
-    vision: Mapping[str, str]  # bare prefix -> its usual spelling
-    text_owns_head: bool = False  # then text_config says whether it is tied, not the top level
-    text_prefix: str = "language_model."
-    text_body: str = "model"
-    aliases: Mapping[str, str] = field(default_factory=dict)
-
+from shardprep.families.blocks.llama_like import PRE_NORMS, LlamaLike
+from shardprep.families.blocks.t5 import t5
+from shardprep.families.configs import quirks
+from shardprep.families.configs.rotary import Rotary
+from shardprep.families.table.family import Family
 
 _classic = partial(Family, token_head="classifier")
-_HALF, _QUARTER = Rotary(share=0.5), Rotary(share=0.25)
+_HALF = Rotary(share=0.5)
 _PHI3_ROTARY = Rotary(
     share=1, types={"default": "default", **dict.fromkeys(("longrope", "su", "yarn"), "longrope")}
 )
@@ -85,9 +57,8 @@ _GLM4_MOE = LlamaLike(
     prediction_layers=True,
 )
 _ROUTER = dict.fromkeys(("F16", "BF16"), r"\.gate\.(weight|e_score_correction_bias)$")
-_QWEN3_5 = LlamaLike(hybrid_attention, prediction_layers=True)
 
-FAMILIES: dict[str, Family] = {
+TEXT: dict[str, Family] = {
     "bloom": _classic(classic.bloom, returns_tuples=True),
     "cohere": Family(_COHERE, checks=(quirks.cohere,)),
     "cohere2": Family(replace(_COHERE, attention=GroupedAttention())),
@@ -136,39 +107,8 @@ FAMILIES: dict[str, Family] = {
         LlamaLike(replace(_NO_BIAS, qkv_bias="qkv_bias"), QwenMixture(shared_expert=True))
     ),
     "qwen3": Family(LlamaLike(_QK_NORM), checks=(_WINDOW,)),
-    "qwen3_5_moe_text": Family(
-        replace(_QWEN3_5, feed_forward=QwenMixture(shared_expert=True, dense_layers=False)),
-        rotary=_QUARTER,
-        ignored=("visual.",),
-    ),
-    "qwen3_5_text": Family(_QWEN3_5, rotary=_QUARTER, ignored=("visual.",)),
     "qwen3_moe": Family(LlamaLike(_QK_NORM, QwenMixture(shared_expert=False))),
     "smollm3": Family(_LLAMA),
     "starcoder2": Family(_STARCODER2),
     "t5": Family(t5, {"F16": r"\.wo\.weight$"}, (quirks.t5,), token_head="classifier"),
-}
-
-_PROJECTOR = {"multi_modal_projector.": "multi_modal_projector."}
-_TOWER = {"vision_tower.vision_model.": "vision_tower."}
-_QWEN_VISION = Multimodal(
-    towers.qwen_tower,
-    {"visual.": "model.visual."},
-    text_prefix="",
-    text_body="model.language_model",
-)
-
-MULTIMODAL: dict[str, Multimodal] = {
-    "gemma3": Multimodal(
-        towers.gemma3_tower,
-        {"vision_tower.": "vision_tower.vision_model.", **_PROJECTOR},
-        aliases=_TOWER,
-    ),
-    "llama4": Multimodal(
-        towers.llama4_tower, {"vision_model.": "vision_model.", **_PROJECTOR}, text_owns_head=True
-    ),
-    "mistral3": Multimodal(
-        towers.mistral3_tower, {"vision_tower.": "vision_tower.", **_PROJECTOR}, aliases=_TOWER
-    ),
-    "qwen3_5": _QWEN_VISION,
-    "qwen3_5_moe": _QWEN_VISION,
 }

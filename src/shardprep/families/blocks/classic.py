@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from shardprep.base.errors import ShardprepError
 from shardprep.families.blueprint import Attention, Blueprint
-from shardprep.families.config import Config
+from shardprep.families.configs.config import Config
 from shardprep.geometry.axes import (
     Axis,
     Even,

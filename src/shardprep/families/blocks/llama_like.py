@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardprep.families.attention import GroupedAttention
+from shardprep.families.blocks.attention import GroupedAttention
+from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.config import Config
-from shardprep.families.feed_forward import Mlp
+from shardprep.families.configs.config import Config
 
 Block = Callable[[Blueprint, Config, str, int], None]  # takes the layer's name and index
 

@@ -1,7 +1,7 @@
 """T5: an encoder and a decoder around one embedding."""
 
 from shardprep.families.blueprint import Attention, Blueprint, Role
-from shardprep.families.config import Config
+from shardprep.families.configs.config import Config
 from shardprep.geometry.axes import Even, Heads, Query
 
 

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardprep.base.errors import ShardprepError
-from shardprep.families.schema import Field, has_schema, schema_of
+from shardprep.families.configs.schema import Field, has_schema, schema_of
 from shardprep.geometry.axes import Heads
 
 RESTORE = "Correct it, or restore it from the original model."
+OLD_LAYER_KINDS = {"attention": "full_attention", "mamba": "linear_attention"}
 
 
 def model_type_of(values: Mapping[str, Any]) -> Any:

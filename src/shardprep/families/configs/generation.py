@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardprep.base.errors import ShardprepError
-from shardprep.families.config import RESTORE
-from shardprep.families.schema import known
+from shardprep.families.configs.config import RESTORE
+from shardprep.families.configs.schema import known
 
 GENERATION_FILE = "generation_config.json"
 

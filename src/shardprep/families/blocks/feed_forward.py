@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from shardprep.families.attention import Switch, is_on
+from shardprep.families.blocks.attention import Switch, is_on
 from shardprep.families.blueprint import Blueprint, Role, Stack, Weight
-from shardprep.families.config import Config
+from shardprep.families.configs.config import Config
 from shardprep.geometry.axes import Even, Packed
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardprep.families.config import Config
-from shardprep.families.rotary import is_scaled
+from shardprep.families.configs.config import Config
+from shardprep.families.configs.rotary import is_scaled
 
 _NEED_A_HEAD_SIZE = ("glm", "ministral")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardprep.families.config import Config
+from shardprep.families.configs.config import Config
 
 _PLAIN = ("default", "axial")
 _NEEDED = {

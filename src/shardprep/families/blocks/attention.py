@@ -4,12 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardprep.families.blueprint import Attention, Blueprint, Role
-from shardprep.families.config import Config
+from shardprep.families.configs.config import OLD_LAYER_KINDS, Config
 from shardprep.geometry.axes import GroupSize, Heads, KeyValue, Packed, Query
 
 Switch = bool | str  # fixed for the family, or the config key that decides
-
-OLD_LAYER_KINDS = {"attention": "full_attention", "mamba": "linear_attention"}
 
 
 def is_on(switch: Switch, config: Config) -> bool:

@@ -1,0 +1,1 @@
+"""What config.json means to transformers, and which configs it would reject."""

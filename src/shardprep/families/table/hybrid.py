@@ -1,0 +1,23 @@
+"""Models with layers that keep a state in place of attention."""
+
+from dataclasses import replace
+
+from shardprep.families.blocks.attention import hybrid_attention
+from shardprep.families.blocks.feed_forward import (
+    QwenMixture,
+)
+from shardprep.families.blocks.llama_like import LlamaLike
+from shardprep.families.configs.rotary import Rotary
+from shardprep.families.table.family import Family
+
+_QUARTER = Rotary(share=0.25)
+_QWEN3_5 = LlamaLike(hybrid_attention, prediction_layers=True)
+
+HYBRID: dict[str, Family] = {
+    "qwen3_5_moe_text": Family(
+        replace(_QWEN3_5, feed_forward=QwenMixture(shared_expert=True, dense_layers=False)),
+        rotary=_QUARTER,
+        ignored=("visual.",),
+    ),
+    "qwen3_5_text": Family(_QWEN3_5, rotary=_QUARTER, ignored=("visual.",)),
+}

@@ -1,0 +1,29 @@
+"""Models that take images beside text."""
+
+from shardprep.families.blocks import towers
+from shardprep.families.table.family import Multimodal
+
+_PROJECTOR = {"multi_modal_projector.": "multi_modal_projector."}
+_TOWER = {"vision_tower.vision_model.": "vision_tower."}
+_QWEN_VISION = Multimodal(
+    towers.qwen_tower,
+    {"visual.": "model.visual."},
+    text_prefix="",
+    text_body="model.language_model",
+)
+
+MULTIMODAL: dict[str, Multimodal] = {
+    "gemma3": Multimodal(
+        towers.gemma3_tower,
+        {"vision_tower.": "vision_tower.vision_model.", **_PROJECTOR},
+        aliases=_TOWER,
+    ),
+    "llama4": Multimodal(
+        towers.llama4_tower, {"vision_model.": "vision_model.", **_PROJECTOR}, text_owns_head=True
+    ),
+    "mistral3": Multimodal(
+        towers.mistral3_tower, {"vision_tower.": "vision_tower.", **_PROJECTOR}, aliases=_TOWER
+    ),
+    "qwen3_5": _QWEN_VISION,
+    "qwen3_5_moe": _QWEN_VISION,
+}
