@@ -15,6 +15,7 @@ from transformers.configuration_utils import ALLOWED_ATTN_LAYER_TYPES
 from transformers.generation.configuration_utils import ALL_CACHE_IMPLEMENTATIONS
 
 from shardprep.families import SUPPORTED
+from shardprep.families.configs.config import LOADS_AS
 from shardprep.families.configs.schema import RECORD
 
 AUTO_CLASSES = (
@@ -76,7 +77,7 @@ def record_config(config_class, configs):
 
 def record():
     configs = {}
-    for model_type in SUPPORTED:
+    for model_type in set(SUPPORTED) - set(LOADS_AS):
         record_config(transformers.CONFIG_MAPPING[model_type], configs)
     settings = vars(transformers.GenerationConfig()).keys() - COMMON
     lines = {

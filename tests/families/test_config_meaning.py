@@ -10,6 +10,7 @@ import transformers
 
 import shardprep
 from shardprep import families
+from shardprep.families.configs.config import LOADS_AS
 from shardprep.families.configs.schema import RECORD, schema_of
 from shardprep.families.table.multimodal import MULTIMODAL
 from shardprep.prepare.reading import open_model, read_source_or_config
@@ -123,6 +124,19 @@ def test_a_checkpoints_code_is_never_run(tiny, ranks, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("named", "built_in"), LOADS_AS.items())
+def test_a_type_that_loads_as_another(named, built_in, route, tiny, ranks, tmp_path):
+    code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    source = edited(tiny(built_in), tmp_path / "source", model_type=named, auto_map=code)
+    shards = shardprep.split(source, 3, tmp_path / "shards")
+    assert_right(ranks(3), tiny(built_in), shards, route)
+    merged = shardprep.merge(shards, tmp_path / "merged")
+    assert json.loads((merged / "config.json").read_text())["model_type"] == named
+    assert_same_tensors(read_tensors(merged), read_tensors(source))
+
+
 def with_ties(like, folder, top, text, head):
     """None leaves the key out."""
     config = json.loads((like / "config.json").read_text())
@@ -203,6 +217,7 @@ def other_classes():
     cases = [
         (first[model_type], auto)
         for model_type in families.SUPPORTED
+        if model_type not in LOADS_AS
         for auto, name in schema_of(model_type).classes.items()
         if not name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
     ]

@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 
 import shardprep
 from shardprep import families
+from shardprep.families.configs.config import LOADS_AS
 from support.models import (
     assert_same_tensors,
     logits_of,
@@ -128,7 +129,7 @@ def test_merge_and_reshard_lose_nothing(name, tiny, tiny_shards, tmp_path):
 
 
 def test_every_supported_type_is_tested_and_documented():
-    tested = {config["model_type"] for config in TINY_CONFIGS.values()}
+    tested = {config["model_type"] for config in TINY_CONFIGS.values()} | set(LOADS_AS)
     rows = re.findall(r"^\|.*?\| (`.*?) \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
     documented = {name for row in rows for name in re.findall(r"`(\w+)`", row)}
     assert tested == documented == set(families.SUPPORTED)

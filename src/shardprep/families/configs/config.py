@@ -9,12 +9,18 @@ from shardprep.geometry.axes import Heads
 
 RESTORE = "Correct it, or restore it from the original model."
 OLD_LAYER_KINDS = {"attention": "full_attention", "mamba": "linear_attention"}
+# Types that transformers lacks, whose repositories' code is that of a type that it has.
+LOADS_AS = {"kimi_k2": "deepseek_v3"}
 
 
 def model_type_of(values: Mapping[str, Any]) -> Any:
-    """The type that AutoConfig takes a whole config.json for."""
-    model_type = values.get("model_type")
+    """The type that a whole config.json loads as."""
+    model_type = _built_in(values.get("model_type"))
     return "ministral" if model_type == "mistral" and "layer_types" in values else model_type
+
+
+def _built_in(model_type: Any) -> Any:
+    return LOADS_AS.get(str(model_type), model_type)
 
 
 class Config:
@@ -48,7 +54,8 @@ class Config:
         if not isinstance(given, dict | None):
             raise self.wrong(key, "an object")
         given = part.when_absent if given is None else given
-        model_type = part.model_type if part.fixed else given.get("model_type", part.model_type)
+        named = _built_in(given.get("model_type", part.model_type))
+        model_type = part.model_type if part.fixed else named
         return Config(given, model_type, f"{self._path}{key}.") if has_schema(model_type) else None
 
     def size(self, *spellings: str, otherwise: int | None = None, least: int = 1) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardprep.families.configs.config import Config
+from shardprep.families.configs.config import LOADS_AS, Config
 from shardprep.families.configs.rotary import is_scaled
 
 _NEED_A_HEAD_SIZE = ("glm", "ministral")
@@ -11,6 +11,8 @@ _NEED_A_HEAD_SIZE = ("glm", "ministral")
 
 def mended_text_config(config: Config) -> Mapping[str, Any]:
     given = dict(config.given)
+    if str(given.get("model_type")) in LOADS_AS:
+        given["model_type"] = config.model_type
     if config.get("head_dim") is None:
         if not config.declares("head_dim"):
             given.pop("head_dim", None)  # a null, as some tools save it

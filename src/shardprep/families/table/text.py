@@ -17,6 +17,7 @@ from shardprep.families.blocks.feed_forward import (
 from shardprep.families.blocks.llama_like import PRE_NORMS, LlamaLike
 from shardprep.families.blocks.t5 import t5
 from shardprep.families.configs import quirks
+from shardprep.families.configs.config import LOADS_AS
 from shardprep.families.configs.rotary import Rotary
 from shardprep.families.table.family import Family
 
@@ -112,3 +113,4 @@ TEXT: dict[str, Family] = {
     "starcoder2": Family(_STARCODER2),
     "t5": Family(t5, {"F16": r"\.wo\.weight$"}, (quirks.t5,), token_head="classifier"),
 }
+TEXT |= {name: TEXT[built_in] for name, built_in in LOADS_AS.items()}

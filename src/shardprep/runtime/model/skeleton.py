@@ -26,12 +26,13 @@ def build_skeleton(
     options: dict[str, str],
 ) -> Any:
     """Built through the Auto classes, which read a config only from a file."""
+    values = mended(values)
     if (model_type := values["model_type"]) not in transformers.CONFIG_MAPPING:
         raise ShardprepError(
             f"transformers {transformers.__version__} does not know {model_type}. Upgrade it."
         )
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "config.json").write_bytes(dump_object(_self_contained(mended(values))))
+        Path(scratch, "config.json").write_bytes(dump_object(_self_contained(values)))
         try:
             config = transformers.AutoConfig.from_pretrained(
                 scratch, dtype=dtype, trust_remote_code=False
