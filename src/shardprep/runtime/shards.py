@@ -20,6 +20,7 @@ from shardprep.runtime.loading.receiver import INJECTION_POLICY, Receiver
 from shardprep.runtime.loading.room import check_room
 from shardprep.runtime.loading.slots import TORCH_TYPES, make_slots
 from shardprep.runtime.lockstep.replica import keep_in_step
+from shardprep.runtime.model.linear import encode_linears
 from shardprep.runtime.model.skeleton import build_skeleton
 from shardprep.runtime.model.surgery import cut_model, model_options
 from shardprep.runtime.ranks.memory import free_memory
@@ -106,6 +107,7 @@ class Shards:
                 options["attn_implementation"] = self._attn_implementation
             model = build_skeleton(files.folder.path, config, blueprint, self._dtype, options)
             cut_model(model, blueprint, manifest, self._group, self.device)
+            encode_linears(model, blueprint, manifest.quantize)
             slots = make_slots(model, blueprint, manifest, self.rank, self.device)
             check_room(slots, blueprint, manifest, free, self.device)
         receiver = Receiver(model, slots, files, self._world, self.device)

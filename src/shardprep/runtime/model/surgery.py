@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from shardprep.base.errors import ShardprepError
-from shardprep.encodings import encoding_for
 from shardprep.families.blueprint import Blueprint, Role
 from shardprep.geometry.axes import Even, cut_of
 from shardprep.runtime.model import layers
 from shardprep.runtime.model.heads import narrow_arguments, resize
+from shardprep.runtime.model.linear import ShardLinear, VocabularyHead
 from shardprep.runtime.ranks.world import Group
 from shardprep.shards.manifest import Manifest
 
@@ -61,12 +61,9 @@ def cut_model(
 
     for name, weight in blueprint.weights.items():
         stem = name.removesuffix(".weight")
-        is_row = blueprint.roles.get(stem) is Role.ROW and group.size > 1
-        encoding = encoding_for(weight, manifest.quantize)
-        if is_row or len(encoding.member_axes(weight.axes)) > 1:
+        if name != stem and blueprint.roles.get(stem) is Role.ROW and group.size > 1:
             path, module = find(stem)
-            linear = layers.ShardLinear(module, weight, encoding, group if is_row else None)
-            model.set_submodule(path, linear)
+            model.set_submodule(path, ShardLinear(module, bool(weight.output_axis), group))
 
     for name, role in blueprint.roles.items():
         path, module = find(name)
@@ -75,7 +72,7 @@ def cut_model(
             counts = [sum(stop - start for start, stop in ranges) for ranges in cut.ranges]
             model.set_submodule(
                 path,
-                layers.VocabularyHead(module, blueprint.weights[f"{name}.weight"], counts, group),
+                VocabularyHead(module, counts, group),
             )
         elif group.size == 1:
             continue
