@@ -1,3 +1,3 @@
-from shardprep.dtypes import Array
+from shardprep.base.dtypes import Array
 
 def copy(target: Array, source: Array, /) -> None: ...
