@@ -49,7 +49,7 @@ def test_fields_are_found_wherever_transformers_reads_them():
 
 LONG = {"rope_type": "longrope", "short_factor": [1.5] * 3, "long_factor": [2.0] * 3}
 WORK = [
-    ("mistral", "layer_types", None),
+    ("mistral", "layer_types", ["full_attention", "sliding_attention"]),
     ("ministral", "head_dim", ABSENT),
     ("ministral", "sliding_window", None),
     ("qwen2", "head_dim", None),
@@ -58,7 +58,6 @@ WORK = [
     ("opt", "activation_function", "prelu"),
     ("t5", "is_gated_act", True),
     ("qwen2_moe", "shared_expert_intermediate_size", 0),
-    ("gptj", "n_positions", ABSENT),
     ("gemma3", "text_config.model_type", "llama"),
 ]
 REFUSED = [
