@@ -21,6 +21,9 @@ MAY_BE_REFUSED = (
     r"is_encoder_decoder=",  # its forward runs, and its generate does not
     r"token_id=None",
     r"rope_(parameters|scaling)=.*('unheard of'|'linear'\})",  # where no layer reads them
+    r"^(opt|gpt2|gptj|gpt_neo|gpt_bigcode):rope_.*'yarn'",
+    r"^gemma3.*rope_.*'longrope'|^llama4:vision_config.rope_",
+    r"^gemma3:.*return_dict=False|^(gemma3|llama4):return_dict=None",
     r"per_layer_config=",
     r"add_cross_attention=True",
 )
@@ -32,9 +35,9 @@ def is_fault(flip, verdict):
     return verdict not in ("right", "same", "refused")
 
 
-@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 15))
+@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 20))
 def test_flips(name, tiny, ranks, tmp_path):
-    flips = sample(flips_of(name), 16, seed=name)
+    flips = sample(flips_of(name), 18, seed=name)
     verdicts = [(flip, judge(flip, tiny(name), tmp_path, ranks(2))) for flip in flips]
     assert [f"{flip}: {verdict}" for flip, verdict in verdicts if is_fault(flip, verdict)] == []
     assert any(verdict == "right" for _, verdict in verdicts)

@@ -69,7 +69,7 @@ def check_model(blueprint: Blueprint, config: Config, text: Config, returns_tupl
     if blueprint.task == "generation" and bool(config.get("is_encoder_decoder")) != has_encoder:
         raise config.wrong("is_encoder_decoder", str(has_encoder).lower())
     for part in (config, text) if blueprint.task != "bare" and not returns_tuples else ():
-        unset = part.get("return_dict") is None and config is not text
+        unset = part.get("return_dict") is None and part is not text
         if unset or part.get("return_dict") is False:
             raise part.wrong("return_dict", "true")
     if text.get("add_cross_attention") and text.declares("add_cross_attention"):
