@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
+from shardprep.families.forms import Form
 from shardprep.families.names import Aliases
 from shardprep.geometry.axes import Axes, Axis, Even, Heads, Size
 from shardprep.geometry.cuts import Shape
@@ -66,6 +67,7 @@ class Blueprint:
     attentions: dict[str, Attention] = field(default_factory=dict)
     sizes: dict[str, dict[str, Size]] = field(default_factory=dict)  # as given to `resize`
     bare: Aliases = field(default_factory=Aliases)
+    forms: list[Form] = field(default_factory=list)  # where checkpoints store a weight otherwise
     obstacle: ShardprepError | None = None  # why it can be cut and merged, but not run
     tied: dict[str, str] = field(default_factory=dict)  # may be absent -> the weight it then is
     copied: dict[str, str] = field(default_factory=dict)  # bare prefix -> its usual spelling
