@@ -26,6 +26,7 @@ class Role(Enum):
     HEAD = auto()
     EXPERTS = auto()
     NORM_ACROSS_HEADS = auto()
+    MAMBA = auto()  # a Mamba-2 mixer: its norm spans a group of heads
 
 
 class Stack(NamedTuple):

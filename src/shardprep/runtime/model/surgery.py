@@ -10,6 +10,7 @@ from shardprep.geometry.axes import Even, cut_of
 from shardprep.runtime.model import layers
 from shardprep.runtime.model.heads import narrow_arguments, resize
 from shardprep.runtime.model.linear import ShardLinear, VocabularyHead
+from shardprep.runtime.model.mamba import fit_mamba
 from shardprep.runtime.ranks.world import Group
 from shardprep.shards.manifest import Manifest
 
@@ -74,6 +75,9 @@ def cut_model(
                 path,
                 VocabularyHead(module, counts, group),
             )
+        elif role is Role.MAMBA:
+            projection = entries[f"{name}.in_proj.weight"].cut
+            fit_mamba(module, blueprint.attentions[name].heads, projection, group)
         elif group.size == 1:
             continue
         elif role is Role.EMBEDDING and cut:
