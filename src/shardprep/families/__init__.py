@@ -10,12 +10,11 @@ from shardprep.families.configs.config import Config, model_type_of
 from shardprep.families.configs.mending import mended_text_config
 from shardprep.families.configs.quirks import padding_is_a_token
 from shardprep.families.configs.rotary import Rotary, check_rotary
-from shardprep.families.configs.rules import check_fields, check_model
+from shardprep.families.configs.rules import check_fields, check_model, layers_are_alike
 from shardprep.families.configs.schema import known
 from shardprep.families.names import Aliases
 from shardprep.families.table import FAMILIES
-from shardprep.families.table.family import Multimodal
-from shardprep.families.table.multimodal import MULTIMODAL
+from shardprep.families.table.multimodal import MULTIMODAL, Multimodal
 from shardprep.families.tasks import blank_blueprint, head_shapes, unknown_class
 from shardprep.geometry.axes import shape_of
 
@@ -82,6 +81,8 @@ def vet(blueprint: Blueprint, values: Mapping[str, Any]) -> None:
         raise ShardprepError(unknown_class(config))
     for part in (config, *filter(None, map(config.part, config.schema.parts))):
         check_fields(part)
+        if part.given is not text.given:
+            layers_are_alike(part)
         check_rotary(part, family.rotary if part.given is text.given else Rotary())
     for check in family.checks:
         check(text)
@@ -91,6 +92,8 @@ def vet(blueprint: Blueprint, values: Mapping[str, Any]) -> None:
     if wrapper := MULTIMODAL.get(config.model_type):
         _describe_tower(blueprint, wrapper, config, text)
     check_model(blueprint, config, text, family.returns_tuples)
+    for check in family.layer_checks:
+        check(text)
 
 
 def _describe_tower(

@@ -40,8 +40,6 @@ def check_fields(config: Config) -> None:
                 raise config.wrong(key, "from 0 to 1")
     for key in filter(config.declares, _NEVER_ZERO):
         config.size(key, otherwise=1)
-    if config.get("per_layer_config"):
-        raise config.wrong("per_layer_config", "left out: this model's layers are all alike")
     if config.get("configuration_files"):
         raise config.wrong("configuration_files", "left out, with the file meant as config.json")
     _check_labels(config)
@@ -74,12 +72,14 @@ def check_model(blueprint: Blueprint, config: Config, text: Config, returns_tupl
             raise part.wrong("return_dict", "true")
     if text.get("add_cross_attention") and text.declares("add_cross_attention"):
         raise text.wrong("add_cross_attention", "false: shardprep can't cut those layers")
-    _check_layers(text)
-    if text.declares("num_experts_per_tok"):
-        _check_routing(text)
 
 
-def _check_layers(config: Config) -> None:
+def layers_are_alike(config: Config) -> None:
+    if config.get("per_layer_config"):
+        raise config.wrong("per_layer_config", "left out: this model's layers are all alike")
+
+
+def check_layers(config: Config) -> None:
     kinds, depth = config.items("layer_types"), config.size("num_hidden_layers")
     if kinds is not None and len(kinds) != depth:
         raise config.wrong("layer_types", "a list with an entry for each layer")
@@ -105,7 +105,9 @@ def _check_layers(config: Config) -> None:
             raise config.missing(_LAYER_KINDS[kind])
 
 
-def _check_routing(config: Config) -> None:
+def check_routing(config: Config) -> None:
+    if not config.declares("num_experts_per_tok"):
+        return
     spellings = filter(config.declares, ("n_routed_experts", "num_experts", "num_local_experts"))
     experts = config.size(*spellings, least=0)
     if experts and config.size("num_experts_per_tok", least=0) > experts:

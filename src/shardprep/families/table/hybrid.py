@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardprep.families.blocks.attention import hybrid_attention
+from shardprep.families.blocks.delta_net import hybrid_attention
 from shardprep.families.blocks.feed_forward import (
     QwenMixture,
 )

@@ -1,7 +1,24 @@
 """Models that take images beside text."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
 from shardprep.families.blocks import towers
-from shardprep.families.table.family import Multimodal
+from shardprep.families.blueprint import Blueprint
+from shardprep.families.configs.config import Config
+
+
+@dataclass(frozen=True)
+class Multimodal:
+    """A text model, which is cut, beside a vision tower, which is copied."""
+
+    tower: Callable[[Blueprint, Config, Config, int], None]
+    vision: Mapping[str, str]  # bare prefix -> its usual spelling
+    text_owns_head: bool = False  # then text_config says whether it is tied, not the top level
+    text_prefix: str = "language_model."
+    text_body: str = "model"
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
 
 _PROJECTOR = {"multi_modal_projector.": "multi_modal_projector."}
 _TOWER = {"vision_tower.vision_model.": "vision_tower."}
