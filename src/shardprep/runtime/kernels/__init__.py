@@ -1,0 +1,1 @@
+"""Products of float activations with weights that stay packed on the device."""
