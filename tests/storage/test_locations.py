@@ -74,3 +74,6 @@ def test_a_folder_lists_side_files_two_folders_deep(tmp_path):
     (tmp_path / "1_Pooling/loop").symlink_to("loop")
     top = [".git", "1_Pooling", "a", "checkpoint-5", "dangling", "loop", "rank-00"]
     assert Folder(tmp_path).names() == sorted([*listed, *top, "1_Pooling/loop"])
+    assert Folder(tmp_path).names_in("") == ["config.json"]
+    assert Folder(tmp_path).names_in("a/b/c") == ["deep"]
+    assert [Folder(tmp_path).names_in(name) for name in ("nowhere", "..", "a")] == [[], [], []]

@@ -5,12 +5,16 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import NamedTuple
+
+import xxhash
 
 from shardprep.base.errors import ShardprepError
 
 LONGEST_SKIP = 2**16  # a shorter gap is cheaper to read through than to ask around
 LFS_POINTER = b"version https://git-lfs"
+_SAMPLES, _SAMPLE_BYTES = 32, 2**13
 
 
 class Extent(NamedTuple):
@@ -33,6 +37,8 @@ class Cursor(ABC):
 
 
 class File(ABC):
+    path: Path | None = None  # if it is on this machine
+
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
         self.checksum: str | None = None  # set if its reader proves the contents against this
@@ -54,6 +60,9 @@ class File(ABC):
 
     def read_once(self) -> None:  # noqa: B027 (optional)
         """A hint that what is read from now on will not be wanted again."""
+
+    def read_ahead(self) -> None:  # noqa: B027 (optional)
+        """A hint that a long range is often all that is being read, and needs all the speed."""
 
     @contextmanager
     def shared_cursor(self, start: int, stop: int) -> Iterator[None]:
@@ -81,6 +90,19 @@ class File(ABC):
             buffer = bytearray(count)
             cursor.read_at(start, memoryview(buffer))
         return bytes(buffer)
+
+
+def sampled_ranges(size: int) -> list[tuple[int, int]]:
+    last = max(0, size - _SAMPLE_BYTES)
+    starts = (last * index // (_SAMPLES - 1) for index in range(_SAMPLES))
+    return [(start, min(size, start + _SAMPLE_BYTES)) for start in starts]
+
+
+def identity_of(size: int, samples: Iterable[bytes | memoryview]) -> str:
+    identity = xxhash.xxh3_128(b"%d" % size)
+    for sample in samples:
+        identity.update(sample)
+    return identity.hexdigest()
 
 
 def gather_neighbours(extents: Iterable[Extent]) -> None:

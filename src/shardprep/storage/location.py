@@ -43,10 +43,16 @@ class Location(ABC):
     chosen_file: str | None = None  # when the user pointed at one weights file
     missing_advice: str | None = None  # why a file that should be there may not be
     whole: "Location | None" = None  # the Hub repo of which this is a subfolder
+    streams = False  # a rank does better to read its weights from here than from a local copy
 
     @abstractmethod
     def names(self) -> list[str]:
         """Sorted; at least the top level, and the side files up to two folders deep."""
+
+    def names_in(self, folder: str) -> list[str]:
+        """The sorted bare names of the files directly in a folder at any depth; "" is the top."""
+        paths = ((name, *name.rpartition("/")[::2]) for name in self.names())
+        return [bare for name, where, bare in paths if where == folder and self.has(name)]
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -64,10 +70,17 @@ class Location(ABC):
     @abstractmethod
     def file(self, name: str) -> File: ...
 
+    def local_file(self, name: str) -> File:
+        """For many small reads. Its stamp is the same on every machine that has fetched it."""
+        return self.file(name)
+
     def read(self, name: str, limit: int) -> bytes:
         if self.size(name) > limit:
             raise too_large(f"{self.label}/{name}", "its size", limit)
-        data = self.local_path(name).read_bytes()
+        data = self._contents(name)
         if data.startswith(LFS_POINTER):
             raise lfs_pointer(f"{self.label}/{name}")
         return data
+
+    def _contents(self, name: str) -> bytes:
+        return self.local_path(name).read_bytes()

@@ -25,7 +25,7 @@ from shardprep.storage.hub.failures import explaining_hub_errors
 from shardprep.storage.hub.listing import list_files, same_contents
 from shardprep.storage.hub.patience import patiently
 from shardprep.storage.hub.remote_file import RangeIgnored, RemoteFile
-from shardprep.storage.local.file import LocalFile
+from shardprep.storage.local.file import LocalCopy, LocalFile
 from shardprep.storage.location import Location, Origin, Unavailable, is_inside
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
@@ -138,6 +138,9 @@ class HubRepository(Location):
                 say("This server can't send ranges, so the weights go through the Hub cache.")
                 self._download = True
         return _Cached(self.local_path(name), label)
+
+    def local_file(self, name: str) -> File:
+        return LocalCopy(self.local_path(name), lambda: self._commit)
 
     def _listing(self, needed: bool = False) -> dict[str, RepoFile]:
         """Empty if the Hub fails and the cache stands in, which it can't for a `needed` file."""

@@ -40,6 +40,9 @@ class Subfolder(Location):
     def file(self, name: str) -> File:
         return self.whole.file(self._in_whole(name))
 
+    def local_file(self, name: str) -> File:
+        return self.whole.local_file(self._in_whole(name))
+
     def fetch(self, names: list[str]) -> Path:
         return self.whole.fetch([self._prefix + name for name in names]) / self._prefix
 

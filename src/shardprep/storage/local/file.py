@@ -1,19 +1,19 @@
 """A file on this machine."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
-import xxhash
-
-from shardprep.storage.files import Cursor, File, truncated
+from shardprep.storage.files import Cursor, File, identity_of, sampled_ranges, truncated
 from shardprep.storage.local import page_cache
 
 _WORTH_RELEASING = 2**23  # bytes; above the spans that a strided tensor reads again for each row
 _RELEASE_EVERY = 2**25
-_SAMPLES, _SAMPLE_BYTES = 32, 2**13
 
 
 class LocalFile(File):
+    path: Path
+
     def __init__(self, path: Path) -> None:
         super().__init__(str(path), path.stat().st_size)
         self.path, self._read_once = path, False
@@ -22,13 +22,9 @@ class LocalFile(File):
         self._read_once = True
 
     def identity(self) -> str:
-        samples = xxhash.xxh3_128(b"%d" % self.size)
-        last = max(0, self.size - _SAMPLE_BYTES)
         with self.path.open("rb", buffering=0) as file:
-            for index in range(_SAMPLES):
-                file.seek(last * index // (_SAMPLES - 1))
-                samples.update(file.read(_SAMPLE_BYTES))
-        return samples.hexdigest()
+            ranges = sampled_ranges(self.size)
+            return identity_of(self.size, (os.pread(file.fileno(), b - a, a) for a, b in ranges))
 
     def stamp(self) -> str:
         status = self.path.stat()  # no tool can set the last of these back
@@ -37,6 +33,17 @@ class LocalFile(File):
     def _open(self, start: int, stop: int) -> Cursor:
         passing = self._read_once and stop - start >= _WORTH_RELEASING
         return (_PassingCursor if passing else _LocalCursor)(self.path, start, stop)
+
+
+class LocalCopy(LocalFile):
+    """Of a file elsewhere, whose stamp it has."""
+
+    def __init__(self, path: Path, stamp: Callable[[], str]) -> None:
+        super().__init__(path)
+        self._stamp = stamp
+
+    def stamp(self) -> str:
+        return self._stamp()
 
 
 class _LocalCursor(Cursor):

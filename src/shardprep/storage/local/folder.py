@@ -33,6 +33,11 @@ class Folder(Location):
             names += ["/".join((*parts, file)) for file in files if parts]
         return sorted(names)
 
+    def names_in(self, folder: str) -> list[str]:
+        if (folder and not is_inside(folder)) or not (self.path / folder).is_dir():
+            return []
+        return sorted(path.name for path in (self.path / folder).iterdir() if path.is_file())
+
     def has(self, name: str) -> bool:
         return is_inside(name) and (self.path / name).is_file()
 
