@@ -10,6 +10,7 @@ from huggingface_hub import snapshot_download
 import shardprep
 from shardprep import families
 from shardprep.families.configs.config import LOADS_AS
+from support.flips import these_or_all
 from support.models import (
     assert_same_tensors,
     logits_of,
@@ -70,13 +71,29 @@ ON_OLDEST = {"opt", "llama", "phi3", "mixtral", "bloom", "mpt", "falcon_rw", "t5
     ("tp", "name"),
     [
         pytest.param(tp, name, marks=[pytest.mark.oldest] * (tp == 2 and name in ON_OLDEST))
-        for tp in (2, 3, 4)
+        for tp in (2, 3)
         for name in TINY_CONFIGS
     ],
 )
 def test_matches_transformers(name, tp, ranks, tiny, tiny_shards):
     assert_matches(ranks(tp), tiny(name), tiny_shards(name, tp), 1e-5)
-    route = ROUTES[tp % 2]
+
+
+# Between them they have every way of dealing heads, and every layer that the runtime swaps in.
+OF_EACH_KIND = (
+    *("llama_odd", "phi3", "olmo3", "falcon40", "bloom_six_heads", "codegen", "t5_gated"),
+    *("gpt_oss", "minimax_m2", "mimo_v2_flash", "deepseek_v32", "qwen3_5_moe", "llama4"),
+)
+
+
+@pytest.mark.parametrize("name", these_or_all(OF_EACH_KIND, TINY_CONFIGS))
+def test_four_ranks(name, ranks, tiny, tiny_shards):
+    assert_matches(ranks(4), tiny(name), tiny_shards(name, 4), 1e-5)
+
+
+@pytest.mark.parametrize("name", these_or_all(OF_EACH_KIND, TINY_CONFIGS))
+@pytest.mark.parametrize(("tp", "route"), list(zip((2, 3), ROUTES, strict=True)))
+def test_bfloat16(name, tp, route, ranks, tiny, tiny_shards):
     assert_as_close_in_half(ranks(tp), tiny(name), tiny_shards(name, tp), route, torch.bfloat16)
 
 

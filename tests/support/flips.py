@@ -180,6 +180,10 @@ def flips_of(name):
     ]
 
 
+def these_or_all(these, cases):
+    return list(cases if os.environ.get("SHARDPREP_TEST_ALL") else these)
+
+
 def sample(cases, count, seed=""):
     """The same `count` on every run, or all of them where SHARDPREP_TEST_ALL is set."""
     if os.environ.get("SHARDPREP_TEST_ALL"):

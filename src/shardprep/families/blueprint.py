@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
 from shardprep.families.forms import Form
-from shardprep.families.names import Aliases
+from shardprep.families.names import Aliases, replaced
 from shardprep.geometry.axes import Axes, Axis, Even, Heads, Size
 from shardprep.geometry.cuts import Shape
 
@@ -44,6 +44,7 @@ class Weight:
     output_axis: int | None = None  # set on the attention and MLP linears, which int8 quantizes
     stack: Stack | None = None
     added_once: bool = False  # a bias that its module adds before the ranks' outputs are summed
+    holds_indices: bool = False  # whole numbers, which no dtype changes
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,13 +80,47 @@ class Blueprint:
     task: str = "generation"  # or "bare", or "classification"
     prefix: str = ""  # put before every name that is added
     embedding_weight: str = ""
+    copy_reasons: dict[str, str] = field(default_factory=dict)  # as given to `why_copied`
+    _needs: dict[str, int] = field(default_factory=dict)  # as given to `needs_one`
+    _stored_as: tuple[tuple[str, str], ...] = ()
 
     @property
     def largest_tp(self) -> int:
-        return min(attention.heads.query for attention in self.attentions.values())
+        return min(self._needs.values())
+
+    def needs_one(self, what: str, count: int) -> None:
+        """A rank can't run with none of these. It can with no channels of an MLP."""
+        self._needs[what] = min(count, self._needs.get(what, count))
+
+    def check_tp(self, tp: int) -> None:
+        what, count = min(self._needs.items(), key=lambda need: need[1])
+        if tp > count:
+            raise ShardprepError(
+                f"tp={tp} is too many: each rank needs {what}, and this model has {count}. "
+                f"The largest tp is {count}."
+            )
+
+    def why_copied(self, module: str, reason: str) -> None:
+        """A clause that can follow "because". It holds for all uncut tensors of the module."""
+        self.copy_reasons[self.name(module)] = reason
+
+    def copy_reason(self, name: str) -> str | None:
+        """For a tensor that every rank has whole, if its family gives one."""
+        while name and name not in self.copy_reasons:
+            name = name.rpartition(".")[0]
+        return self.copy_reasons.get(name)
+
+    def store_as(self, spellings: Mapping[str, str]) -> None:
+        """Parts of transformers' names, each with what checkpoints have in its place."""
+        self._stored_as = tuple(spellings.items())
+        self.bare = Aliases((*((b, a) for a, b in reversed(self._stored_as)), *self.bare.pairs))
+
+    def name(self, given: str) -> str:
+        """The usual name of a tensor or module."""
+        return replaced(f"{self.prefix}{given}.", self._stored_as)[:-1]
 
     def add(self, name: str, weight: Weight) -> None:
-        self.weights[self.prefix + name] = weight
+        self.weights[self.name(name)] = weight
         if len(self.weights) > limits.TENSORS:
             raise ShardprepError(
                 f"config.json describes more than {limits.TENSORS:,} tensors, the most that "
@@ -96,14 +131,15 @@ class Blueprint:
         self.add(name, Weight(axes))
 
     def role(self, module: str, role: Role) -> None:
-        self.roles[self.prefix + module] = role
+        self.roles[self.name(module)] = role
 
     def attention(self, module: str, attention: Attention) -> None:
-        self.attentions[self.prefix + module] = attention
+        self.attentions[self.name(module)] = attention
+        self.needs_one("an attention head", attention.heads.query)
 
     def resize(self, module: str, **sizes: Size) -> None:
         """Attributes in which the module keeps a size. `config.x` is one that it reads there."""
-        self.sizes.setdefault(self.prefix + module, {}).update(sizes)
+        self.sizes.setdefault(self.name(module), {}).update(sizes)
 
     def norm(self, module: str, size: int, bias: bool = False) -> None:
         self.tensor(f"{module}.weight", size)
@@ -135,7 +171,8 @@ class Blueprint:
     def embedding(self, module: str, vocabulary: int, size: int) -> None:
         self.tensor(f"{module}.weight", Even(vocabulary), size)
         self.role(module, Role.EMBEDDING)
-        self.embedding_weight = f"{self.prefix}{module}.weight"
+        self.needs_one("a token of the vocabulary", vocabulary)
+        self.embedding_weight = self.name(f"{module}.weight")
 
     def head(self, module: str = "lm_head", bias: bool = False) -> None:
         """The output head, which a bare model or a classifier does not have."""
@@ -148,4 +185,4 @@ class Blueprint:
         if bias:
             self.tensor(f"{module}.bias", axes[0])
         if self.tie_head:
-            self.tied[f"{self.prefix}{module}.weight"] = self.embedding_weight
+            self.tied[self.name(f"{module}.weight")] = self.embedding_weight

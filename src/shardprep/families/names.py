@@ -6,7 +6,8 @@ from dataclasses import dataclass
 _WRAPPERS = re.compile(r"^(?:(?:module|model|transformer|language_model)\.)+")
 _TRAINING_WRAPPERS = re.compile(r"(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _STALE_BUFFERS = re.compile(
-    r"(?:^|\.)(?:(?:original_)?inv_freq|position_ids|(?:attn|attention)\.(?:bias|masked_bias))$"
+    r"(?:^|\.)(?:(?:original_)?inv_freq|position_ids|"
+    r"(?:attn|attention)\.(?:bias|masked_bias|causal_mask))$"
 )
 
 
@@ -18,10 +19,15 @@ class Aliases:
 
     def __call__(self, name: str) -> str:
         """The bare name, through which checkpoints, blueprints, adapters and models are matched."""
-        name = _TRAINING_WRAPPERS.sub("", name)
-        for old, new in self.pairs:
-            name = name.replace(old, new)
-        return _WRAPPERS.sub("", name)
+        return _WRAPPERS.sub("", replaced(_TRAINING_WRAPPERS.sub("", name), self.pairs))
+
+
+def replaced(name: str, pairs: tuple[tuple[str, str], ...]) -> str:
+    """A part that starts with a dot is also found at the start of the name."""
+    name = f".{name}"
+    for old, new in pairs:
+        name = name.replace(old, new)
+    return name[1:]
 
 
 def is_stale_buffer(name: str) -> bool:

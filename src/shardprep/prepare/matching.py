@@ -41,7 +41,8 @@ def match(blueprint: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict
     found: dict[str, Tensor] = {}
     for name, weight in blueprint.weights.items():
         if (key := blueprint.bare(name)) in spellings:
-            found[name] = check_fit(spellings[key], stored[spellings[key]], shape_of(weight.axes))
+            check = _check_indices if weight.holds_indices else check_fit
+            found[name] = check(spellings[key], stored[spellings[key]], shape_of(weight.axes))
             del unused[key]
         elif weight.stack and (key := blueprint.bare(weight.stack.name)) in spellings:
             found[name] = _unstack(spellings[key], stored[spellings[key]], weight)
@@ -100,6 +101,15 @@ def check_fit(name: str, tensor: Tensor, expected: Shape) -> Tensor:
         raise ShardprepError(
             f"{name} is stored as {tensor.dtype}, so the checkpoint is quantized in a way that "
             "shardprep cannot cut. Split the unquantized model instead."
+        )
+    return tensor
+
+
+def _check_indices(name: str, tensor: Tensor, expected: Shape) -> Tensor:
+    if tensor.dtype not in ("I64", "I32") or tensor.shape != expected:
+        raise ShardprepError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)}, but config.json implies a table of "
+            f"whole numbers, {list(expected)}. Restore it from the original model."
         )
     return tensor
 

@@ -53,6 +53,17 @@ LLAMA4 = {
 }
 IMAGE_TOKEN = 500
 
+# Nothing here divides by 2 or 3: five groups are dealt whole, and two are shared by three ranks.
+FIVE_GROUPS = {
+    **MHA,
+    "hidden_size": 80,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 5,
+    "intermediate_size": 104,
+}
+TWO_GROUPS = {**FIVE_GROUPS, "num_key_value_heads": 2}
+WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+
 
 def config(model_type, base, **changes):
     return {"model_type": model_type, **base, **changes}

@@ -16,6 +16,7 @@ from shardprep.geometry.axes import (
     Query,
     Size,
 )
+from shardprep.geometry.blocked import BlockedQkv
 
 
 class _Decoder:
@@ -34,6 +35,7 @@ class _Decoder:
         count = config.size("num_attention_heads")
         self.heads = Heads(count, count)
         self.head_size = self.hidden // count
+        self.cached_per_head = 2 * self.head_size
         self.sizes: dict[str, Size] = {}  # the attributes that its attention reads as it runs
         self.per_head_arguments: tuple[str, ...] = ()
         if self.hidden % count:
@@ -79,7 +81,7 @@ class _Decoder:
     ) -> None:
         """`inputs` is None for separate q_proj, k_proj and v_proj."""
         size, arguments = self.head_size, self.per_head_arguments
-        attention = Attention(self.heads, size, 2 * size, per_head_arguments=arguments)
+        attention = Attention(self.heads, size, self.cached_per_head, per_head_arguments=arguments)
         self.blueprint.attention(module, attention)
         self.blueprint.resize(module, **self.sizes)
         for name, axis in (inputs or {f"{kind}_proj": self.query for kind in "qkv"}).items():
@@ -165,16 +167,30 @@ def gpt_neo(blueprint: Blueprint, config: Config) -> None:
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "intermediate_size")
 
 
-def gptj(blueprint: Blueprint, config: Config) -> None:
-    net = _Decoder(blueprint, config)
-    net.sizes = {"num_attention_heads": net.head_count}
+def _like_gptj(net: _Decoder, inputs: dict[str, Axis] | None) -> None:
+    net.sizes["num_attention_heads"] = net.head_count
     net.embedding("transformer.wte")
     for layer in net.layers("transformer.h"):
         net.norms(layer, "ln_1")
-        net.attention(f"{layer}.attn", None, "out_proj", (False, False))
+        net.attention(f"{layer}.attn", inputs, "out_proj", (False, False))
         net.mlp(f"{layer}.mlp", "fc_in", "fc_out", "n_inner")
     net.norms("transformer", "ln_f")
-    blueprint.head(bias=True)
+    net.blueprint.head(bias=True)
+
+
+def gptj(blueprint: Blueprint, config: Config) -> None:
+    _like_gptj(_Decoder(blueprint, config), None)
+
+
+def codegen(blueprint: Blueprint, config: Config) -> None:
+    """Its fused projection is in four blocks, one for each core that it was trained on."""
+    net = _Decoder(blueprint, config)
+    if net.heads.query % 4:
+        raise config.wrong("n_head", "a multiple of 4")
+    net.heads = Heads(net.heads.query, 4)
+    net.cached_per_head *= net.heads.query // 4
+    net.sizes = {"mp_num": KeyValue(net.heads, 1), "embed_dim": net.query}
+    _like_gptj(net, {"qkv_proj": BlockedQkv(net.heads, net.head_size)})
 
 
 def gpt_neox(blueprint: Blueprint, config: Config) -> None:

@@ -1,9 +1,9 @@
 """Decoders laid out as `model.layers.N`, put together from an attention block and an MLP."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-from shardprep.families.blocks.attention import GroupedAttention
+from shardprep.families.blocks.attention import GroupedAttention, Switch, is_on
 from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config
@@ -11,6 +11,8 @@ from shardprep.families.configs.config import Config
 Block = Callable[[Blueprint, Config, str, int], None]  # takes the layer's name and index
 
 PRE_NORMS = ("input_layernorm", "post_attention_layernorm")
+POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
+SANDWICH_NORMS = (*PRE_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
 
 
 @dataclass(frozen=True)
@@ -18,23 +20,33 @@ class LlamaLike:
     attention: Block = GroupedAttention()  # noqa: RUF009 (frozen)
     feed_forward: Block = Mlp()  # noqa: RUF009 (frozen)
     norms: tuple[str, ...] = PRE_NORMS
-    final_norm: str = "norm"
+    final_norm: str = "norm"  # empty if it has no weights
     norm_bias: bool = False
-    head_bias: bool = False
+    head_bias: Switch = False
     prediction_layers: bool = False  # extra layers after the last, for speculative decoding
+    optional_norms: Mapping[str, str] = field(default_factory=dict)  # -> the key that decides
+    stored_as: Mapping[str, str] = field(default_factory=dict)  # as in `Blueprint.store_as`
 
     def __call__(self, blueprint: Blueprint, config: Config, body: str = "model") -> None:
         hidden, layers = config.size("hidden_size"), config.size("num_hidden_layers")
+        norms = [*self.norms, *(n for n, key in self.optional_norms.items() if config.flag(key))]
+        blueprint.store_as(self.stored_as)
         blueprint.embedding(f"{body}.embed_tokens", config.size("vocab_size"), hidden)
         for index in range(layers):
             layer = f"{body}.layers.{index}"
-            for norm in self.norms:
+            for norm in norms:
                 blueprint.norm(f"{layer}.{norm}", hidden, self.norm_bias)
             self.attention(blueprint, config, layer, index)
             self.feed_forward(blueprint, config, layer, index)
-        blueprint.norm(f"{body}.{self.final_norm}", hidden, self.norm_bias)
-        blueprint.head(bias=self.head_bias)
+        if self.final_norm:
+            blueprint.norm(f"{body}.{self.final_norm}", hidden, self.norm_bias)
+        blueprint.head(bias=is_on(self.head_bias, config))
         if self.prediction_layers:
-            # transformers skips the first of them even where the config counts none.
-            extra = min(config.size("num_nextn_predict_layers", otherwise=1, least=0) or 1, layers)
-            blueprint.ignored += ["mtp.", *(f"layers.{layers + index}." for index in range(extra))]
+            drop_prediction_layers(blueprint, config, layers)
+
+
+def drop_prediction_layers(blueprint: Blueprint, config: Config, layers: int) -> None:
+    """transformers skips the first of them even where the config counts none."""
+    counted = config.size("num_nextn_predict_layers", "num_mtp_modules", otherwise=1, least=0)
+    numbered = (f"layers.{layers + index}." for index in range(min(counted or 1, layers)))
+    blueprint.ignored += ["mtp.", "mtp_", *numbered]

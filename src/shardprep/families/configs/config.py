@@ -8,9 +8,14 @@ from shardprep.families.configs.schema import Field, has_schema, schema_of
 from shardprep.geometry.axes import Heads
 
 RESTORE = "Correct it, or restore it from the original model."
-OLD_LAYER_KINDS = {"attention": "full_attention", "mamba": "linear_attention"}
+OLD_LAYER_KINDS = {
+    "attention": "full_attention",
+    "mamba": "linear_attention",
+    "deepseek_sparse_attention": "indexed_attention",
+}
 # Types that transformers lacks, whose repositories' code is that of a type that it has.
 LOADS_AS = {"kimi_k2": "deepseek_v3"}
+_EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 
 
 def model_type_of(values: Mapping[str, Any]) -> Any:
@@ -80,6 +85,19 @@ class Config:
         if value is not None and not isinstance(value, list):
             raise self.wrong(key, "a list")
         return value
+
+    def of_layer(self, key: str, index: int, otherwise: Any = None) -> Any:
+        """A layer's entry in a list, or `otherwise` if there is no list."""
+        if (entries := self.items(key)) is None:
+            return otherwise
+        if index >= len(entries):
+            raise self.wrong(key, "a list with an entry for each layer")
+        return entries[index]
+
+    @property
+    def expert_keys(self) -> tuple[str, ...]:
+        """The key that counts a mixture's routed experts."""
+        return tuple(filter(self.declares, _EXPERT_COUNTS))[:1]
 
     @property
     def labels(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 from shardprep.families.configs.config import LOADS_AS, Config
 from shardprep.families.configs.rotary import is_scaled
 
-_NEED_A_HEAD_SIZE = ("glm", "ministral")
+_NEED_A_HEAD_SIZE = ("glm", "hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")
 
 
 def mended_text_config(config: Config) -> Mapping[str, Any]:

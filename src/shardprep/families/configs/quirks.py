@@ -1,5 +1,7 @@
 """Checks that only some families need. The table says which."""
 
+from collections.abc import Callable
+
 from shardprep.families.configs.config import Config
 from shardprep.families.configs.rotary import rotary_settings
 
@@ -21,16 +23,29 @@ def window_is_switched_on(config: Config) -> None:
         raise config.wrong("use_sliding_window", "true, since layer_types has sliding layers")
 
 
-def cohere(config: Config) -> None:
-    if config.get("logit_scale") is None:
-        raise config.missing("logit_scale")
+def needs(*keys: str) -> Callable[[Config], None]:
+    """Keys that transformers lets be null, and then computes with."""
+
+    def check(config: Config) -> None:
+        for key in keys:
+            if config.get(key) is None:
+                raise config.missing(key)
+
+    return check
 
 
-def deepseek(config: Config) -> None:
+def heads_fill_hidden_size(config: Config) -> None:
+    heads_divide_hidden_size(config)
+    size = config.size("hidden_size") // config.size("num_attention_heads")
+    if config.size("head_dim", otherwise=size) != size:
+        raise config.wrong("head_dim", f"{size}, the hidden size over the attention heads")
+
+
+def latent(config: Config) -> None:
     heads, rotary = config.size("num_attention_heads"), config.size("qk_rope_head_dim")
     if heads // config.size("num_key_value_heads", otherwise=heads) > 1:
         raise config.wrong("num_key_value_heads", f"{heads}, as many as the attention heads")
-    if config.size("head_dim", otherwise=rotary) != rotary:
+    if not config.declares("head_dim") and config.size("head_dim", otherwise=rotary) != rotary:
         raise config.wrong("head_dim", f"{rotary}, the same as qk_rope_head_dim")
 
 
@@ -48,11 +63,6 @@ def falcon(config: Config) -> None:
         raise config.wrong("head_dim", "left out")
     if config.flag("alibi") and config.get("attention_dropout") is None:
         raise config.missing("attention_dropout")
-
-
-def gemma3(config: Config) -> None:
-    if config.get("use_bidirectional_attention") is None:
-        raise config.missing("use_bidirectional_attention")
 
 
 def gpt_neo(config: Config) -> None:

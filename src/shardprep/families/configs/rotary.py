@@ -22,6 +22,7 @@ class Rotary:
     share: float | None = None  # of each head, by default; None if it always rotates all of it
     share_key: str = "partial_rotary_factor"
     types: Mapping[str, str] = field(default_factory=dict)  # if only some do: each as what
+    also: Mapping[str, str] = field(default_factory=dict)  # more of them, beside the usual ones
 
 
 def rotary_settings(config: Config) -> tuple[str, list[dict[str, Any]]]:
@@ -45,7 +46,7 @@ def check_rotary(config: Config, rotary: Rotary) -> None:
     scalable = config.declares("rope_parameters") and config.declares("max_position_embeddings")
     unread = (*_PLAIN, "linear", "dynamic")  # a model with no rotary tables accepts these
     kinds = _NEEDED if scalable else _PLAIN if config.declares("rope_parameters") else unread
-    types = rotary.types or {kind: kind for kind in kinds}
+    types = rotary.types or {**{kind: kind for kind in kinds}, **rotary.also}
     key, each = rotary_settings(config)
     for settings in each:
         if (kind := types.get(_type(settings))) is None:

@@ -10,7 +10,7 @@ from shardprep.families.configs.schema import known
 _PROBABILITY = re.compile(r"(?:dropout(?:_rate)?|pdrop)$")
 # transformers lets these be null, and then computes with them.
 _NEVER_NULL = (
-    *("num_experts_per_tok", "n_group", "topk_group", "v_head_dim", "first_k_dense_replace"),
+    *("num_experts_per_tok", "first_k_dense_replace"),
     *("layer_norm_eps", "layer_norm_epsilon", "hidden_dropout", "mm_tokens_per_image"),
     *("image_token_index", "image_token_id"),
 )
@@ -25,6 +25,7 @@ _LAYER_KINDS = {
     "sliding_attention": "sliding_window",
     "chunked_attention": "attention_chunk_size",
     "linear_attention": "linear_num_key_heads",
+    "indexed_attention": "index_topk",
 }
 
 
@@ -108,13 +109,22 @@ def check_layers(config: Config) -> None:
 def check_routing(config: Config) -> None:
     if not config.declares("num_experts_per_tok"):
         return
-    spellings = filter(config.declares, ("n_routed_experts", "num_experts", "num_local_experts"))
-    experts = config.size(*spellings, least=0)
-    if experts and config.size("num_experts_per_tok", least=0) > experts:
-        raise config.wrong("num_experts_per_tok", f"at most the {experts} experts")
-    if config.declares("n_group"):
-        groups = config.size("n_group")
-        if experts % groups or experts < 2 * groups:
-            raise config.wrong("n_group", f"a divisor of the {experts} experts, at most half")
+    key, experts = "num_experts_per_tok", config.size(*config.expert_keys, least=0)
+    if config.declares("zero_expert_num"):
+        experts += config.size("zero_expert_num", least=0)
+    if isinstance(picked := config.get(key), list):
+        picked = max(config.of_layer(key, i) for i in range(config.size("num_hidden_layers")))
+    elif experts:
+        picked = config.size(key, least=0)
+    if experts and picked > experts:
+        raise config.wrong(key, f"at most the {experts} experts")
+    method = config.get("topk_method") if config.declares("topk_method") else "by pairs"
+    if method not in ("by pairs", "greedy", "group_limited_greedy"):
+        raise config.wrong("topk_method", "greedy or group_limited_greedy")
+    if config.declares("n_group") and method != "greedy":
+        groups, least = config.size("n_group"), 1 + (method == "by pairs")
+        if experts % groups or experts < least * groups:
+            most = f"at most {experts // least}"
+            raise config.wrong("n_group", f"a divisor of the {experts} experts, {most}")
         if config.size("topk_group", least=0) > groups:
             raise config.wrong("topk_group", f"at most n_group, {groups}")

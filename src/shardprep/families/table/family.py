@@ -24,3 +24,11 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)  # as in `Aliases`
     context_key: str = "max_position_embeddings"  # with no such key, the context has no limit
     layer_checks: Checks = (layers_are_alike, check_layers, check_routing)
+
+
+def in_float32(pattern: str) -> dict[str, str]:
+    """For `never_rounded`: tensors that are rounded to neither half precision."""
+    return dict.fromkeys(("F16", "BF16"), pattern)
+
+
+ROUTER_IN_FLOAT32 = in_float32(r"\.gate\.weight$|e_score_correction_bias$")

@@ -41,6 +41,7 @@ def cut_model(
 ) -> None:
     if blueprint.obstacle:
         raise blueprint.obstacle
+    blueprint.check_tp(group.size)
     entries = {entry.name: entry for entry in manifest.plan.entries}
     entries |= {name: entries[source] for name, source in manifest.tied.items()}
     for name, weight in blueprint.weights.items():

@@ -1,0 +1,47 @@
+"""DeepSeek and its kin, whose heads share one small latent in place of keys and values."""
+
+from dataclasses import replace
+
+from shardprep.families.blocks.feed_forward import Mlp
+from shardprep.families.blocks.latent import LatentAttention, in_every_layer, unless_shared
+from shardprep.families.blocks.llama_like import LlamaLike
+from shardprep.families.blocks.longcat import longcat
+from shardprep.families.blocks.mixture import DEEPSEEK_MIXTURE, first
+from shardprep.families.configs import quirks
+from shardprep.families.configs.rotary import Rotary
+from shardprep.families.configs.rules import check_routing, layers_are_alike
+from shardprep.families.table.family import ROUTER_IN_FLOAT32, Family
+
+_CHECKS, _DIVIDES = (quirks.latent,), (quirks.latent, quirks.heads_divide_hidden_size)
+_OWN_LAYERS = (layers_are_alike, check_routing)
+_BIASED = Mlp(bias="mlp_bias")
+_V2 = LlamaLike(LatentAttention(), replace(DEEPSEEK_MIXTURE, selection_bias="", mlp=_BIASED))
+_V3 = LlamaLike(LatentAttention(), DEEPSEEK_MIXTURE, prediction_layers=True)
+_V32 = LlamaLike(
+    LatentAttention(in_every_layer),
+    replace(DEEPSEEK_MIXTURE, count=("num_experts", "n_routed_experts")),
+    prediction_layers=True,
+)
+_INDEXER_IN_FLOAT32 = ROUTER_IN_FLOAT32 | {"F16": ROUTER_IN_FLOAT32["F16"] + "|weights_proj"}
+
+LATENT: dict[str, Family] = {
+    "deepseek_v2": Family(_V2, ROUTER_IN_FLOAT32, _DIVIDES),
+    "deepseek_v3": Family(_V3, ROUTER_IN_FLOAT32, _CHECKS),
+    "deepseek_v32": Family(_V32, _INDEXER_IN_FLOAT32, _CHECKS),
+    "glm4_moe_lite": Family(
+        replace(_V3, feed_forward=replace(DEEPSEEK_MIXTURE, is_dense=first(1))),
+        ROUTER_IN_FLOAT32,
+        _CHECKS,
+    ),
+    "glm_moe_dsa": Family(
+        replace(_V32, attention=LatentAttention(unless_shared)), _INDEXER_IN_FLOAT32, _CHECKS
+    ),
+    "longcat_flash": Family(
+        longcat,
+        {"F16": r"classifier\.weight$"},
+        (*_CHECKS, quirks.padding_is_a_token),
+        layer_checks=_OWN_LAYERS,
+    ),
+    "minicpm3": Family(LlamaLike(LatentAttention(derives_value=True), _BIASED), checks=_DIVIDES),
+    "sarvam_mla": Family(_V3, ROUTER_IN_FLOAT32, rotary=Rotary(also={"deepseek_yarn": "yarn"})),
+}

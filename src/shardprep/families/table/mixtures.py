@@ -1,0 +1,155 @@
+"""Mixtures of experts with grouped attention."""
+
+from dataclasses import replace
+
+from shardprep.families.blocks import attention
+from shardprep.families.blocks.attention import NO_BIAS, QK_NORM, QK_NORM_NO_BIAS, GroupedAttention
+from shardprep.families.blocks.feed_forward import Mlp
+from shardprep.families.blocks.llama_like import POST_NORMS, PRE_NORMS, SANDWICH_NORMS, LlamaLike
+from shardprep.families.blocks.mixture import (
+    DEEPSEEK_MIXTURE,
+    NUMBERED,
+    QWEN_SHARED,
+    SELECTION_BIAS,
+    Mixture,
+    Shared,
+    by_interval,
+    by_step,
+    first,
+    gpt_oss_mixture,
+    llama4_mixture,
+)
+from shardprep.families.configs.quirks import needs
+from shardprep.families.configs.rotary import Rotary
+from shardprep.families.table.family import ROUTER_IN_FLOAT32, Family, in_float32
+
+_PARTLY = Rotary(share=1)
+_COUNTED, _SIZED = Shared(count="num_shared_experts"), Shared(width=QWEN_SHARED.width)
+_MIXTRAL = LlamaLike(NO_BIAS, Mixture(names=NUMBERED), stored_as={".mlp.": ".block_sparse_moe."})
+
+_AFMOE = LlamaLike(
+    replace(QK_NORM, gate="gate_proj"),
+    Mixture(first(key="num_dense_layers"), _COUNTED, "expert_bias", "router.gate"),
+    (*PRE_NORMS, "pre_mlp_layernorm", "post_mlp_layernorm"),
+)
+_BEAM = LlamaLike(
+    replace(QK_NORM, gate="gate_proj", per_head=("gate_bias",)),
+    Mixture(first(3), selection_bias=SELECTION_BIAS),
+    SANDWICH_NORMS,
+)
+_COHERE = Mixture(
+    first(key="first_k_dense_replace"),
+    replace(_COUNTED, is_optional=True),
+    dense_width=("prefix_dense_intermediate_size", "intermediate_size"),
+)
+_ERNIE = LlamaLike(
+    GroupedAttention("use_bias", "use_bias"),
+    Mixture(
+        by_interval,
+        Shared(count="moe_num_shared_experts", is_optional=True),
+        "gate.moe_statics.e_score_correction_bias",
+        mlp=Mlp(bias="use_bias"),
+        bias_in_row=True,
+    ),
+    head_bias="use_bias",
+    prediction_layers=True,
+    stored_as={".mlp.gate.moe_statics.": ".mlp.moe_statics."},
+)
+_EXAONE = LlamaLike(
+    QK_NORM_NO_BIAS,
+    replace(DEEPSEEK_MIXTURE, shared=_COUNTED),
+    prediction_layers=True,
+    stored_as={".mlp.gate.e_score_": ".mlp.e_score_"},
+)
+_FLINT = LlamaLike(
+    replace(QK_NORM, sinks=True),
+    Mixture(lambda config, index: by_step(config, index, (0, 1)), replace(QWEN_SHARED, gate="")),
+    stored_as={".sinks": ".softmax_offset"},
+)
+_GLM4 = LlamaLike(
+    GroupedAttention(output_bias=False, has_qk_norm="use_qk_norm"),
+    DEEPSEEK_MIXTURE,
+    prediction_layers=True,
+)
+_HY3 = LlamaLike(
+    QK_NORM,
+    Mixture(first(1), _COUNTED, "e_score_correction_bias", mlp=Mlp(bias="mlp_bias")),
+    prediction_layers=True,
+    stored_as={
+        ".mlp.gate.": ".mlp.router.gate.",
+        ".e_score_correction_bias": ".expert_bias",
+        ".shared_experts.": ".shared_mlp.",
+    },
+)
+_KOLIBRI = LlamaLike(
+    QK_NORM_NO_BIAS,
+    Mixture(shared=_SIZED, selection_bias=SELECTION_BIAS),
+    (*PRE_NORMS, "post_self_attn_layernorm", "post_mlp_layernorm"),
+    stored_as={
+        f".mlp.{SELECTION_BIAS}": ".moe.router.expert_bias",
+        ".post_self_attn_layernorm.": ".post_attn_norm.",
+        ".post_mlp_layernorm.": ".post_ffn_norm.",
+    },
+)
+_LAGUNA = LlamaLike(
+    attention.laguna_attention,
+    Mixture(first(1), _SIZED, SELECTION_BIAS),
+    stored_as={".gate.e_score_": ".experts.e_score_", ".shared_experts.": ".shared_expert."},
+)
+_MIMO = LlamaLike(
+    attention.mimo_attention,
+    Mixture(first(1), selection_bias=SELECTION_BIAS),
+    prediction_layers=True,
+    stored_as={".sinks": ".attention_sink_bias"},
+)
+_MINICPM5 = LlamaLike(
+    GroupedAttention(gated=True),
+    replace(DEEPSEEK_MIXTURE, is_dense=first(1, "first_k_dense_replace")),
+)
+_MINIMAX = replace(
+    _MIXTRAL,
+    attention=replace(QK_NORM_NO_BIAS, qk_norm="across heads"),
+    feed_forward=Mixture(selection_bias="e_score_correction_bias", names=NUMBERED),
+    prediction_layers=True,
+)
+_PHI = replace(_MIXTRAL, attention=GroupedAttention(), norm_bias=True, head_bias="lm_head_bias")
+
+MIXTURES: dict[str, Family] = {
+    "afmoe": Family(_AFMOE, {"BF16": "expert_bias", "F16": "expert_bias|norm"}),
+    "beam": Family(_BEAM, ROUTER_IN_FLOAT32),
+    "cohere2_moe": Family(LlamaLike(feed_forward=_COHERE, norms=("input_layernorm",))),
+    "dots1": Family(
+        LlamaLike(QK_NORM, DEEPSEEK_MIXTURE), ROUTER_IN_FLOAT32, (needs("n_shared_experts"),)
+    ),
+    "ernie4_5_moe": Family(_ERNIE, ROUTER_IN_FLOAT32),
+    "exaone_moe": Family(_EXAONE, ROUTER_IN_FLOAT32),
+    "flex_olmo": Family(LlamaLike(attention.NORM_ACROSS_HEADS, Mixture(), POST_NORMS)),
+    "flint": Family(_FLINT, in_float32(r"\.gate\.weight$|softmax_offset$")),
+    "glm4_moe": Family(_GLM4, ROUTER_IN_FLOAT32, rotary=Rotary(share=0.5)),
+    "gpt_oss": Family(
+        LlamaLike(GroupedAttention(sinks=True), gpt_oss_mixture), {"F16": r"norm\.weight$"}
+    ),
+    "hunyuan_v1_moe": Family(
+        LlamaLike(attention.HUNYUAN, Mixture(shared=Shared("shared_mlp"), router="gate.wg"))
+    ),
+    "hy_v3": Family(_HY3, in_float32(r"\.gate\.weight$|expert_bias$")),
+    "kolibri1": Family(_KOLIBRI, in_float32("expert_bias$")),
+    "laguna": Family(_LAGUNA, rotary=_PARTLY),
+    "llama4_text": Family(LlamaLike(feed_forward=llama4_mixture)),
+    "mellum": Family(LlamaLike(QK_NORM, Mixture(), prediction_layers=True), rotary=_PARTLY),
+    "mimo_v2_flash": Family(_MIMO, ROUTER_IN_FLOAT32, rotary=Rotary(share=0.334)),
+    "minicpm5_moe": Family(_MINICPM5, ROUTER_IN_FLOAT32, aliases={".q_proj.": ".q_gate_proj."}),
+    "minimax_m2": Family(_MINIMAX, rotary=_PARTLY),
+    "mixtral": Family(_MIXTRAL),
+    "olmoe": Family(LlamaLike(attention.NORM_ACROSS_HEADS, Mixture())),
+    "phimoe": Family(_PHI, aliases={".mlp.gate.": ".mlp.router."}),
+    "qwen2_moe": Family(
+        LlamaLike(replace(NO_BIAS, qkv_bias="qkv_bias"), Mixture(by_step, QWEN_SHARED))
+    ),
+    "qwen3_moe": Family(LlamaLike(QK_NORM, Mixture(by_step))),
+    "solar_open": Family(
+        LlamaLike(GroupedAttention(output_bias=False), replace(DEEPSEEK_MIXTURE, is_dense=None)),
+        ROUTER_IN_FLOAT32,
+        rotary=_PARTLY,
+    ),
+}

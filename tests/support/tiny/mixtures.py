@@ -1,0 +1,102 @@
+"""Tiny mixtures and latent attention, with counts that divide neither by 2 nor by 3."""
+
+from support.tiny.sizes import FIVE_GROUPS, TWO_GROUPS, WINDOWS, config
+
+PICKED = {"num_experts_per_tok": 2}
+NARROW = {**PICKED, "moe_intermediate_size": 40}
+LOCAL = {**PICKED, "num_local_experts": 5}
+EXPERTS = {**NARROW, "num_experts": 5}
+ROUTED = {**NARROW, "n_routed_experts": 5, "n_group": 1, "topk_group": 1}
+DENSE_FIRST = {"mlp_layer_types": ["dense", "sparse"]}
+LATENT = {
+    **FIVE_GROUPS,
+    "num_attention_heads": 5,
+    "kv_lora_rank": 24,
+    "q_lora_rank": 40,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 16,
+}
+LATENT_MIXTURE = {**LATENT, **ROUTED, "first_k_dense_replace": 1}
+# With few heads, many tokens would tie at a score of 0.
+INDEXER = {"index_n_heads": 25, "index_head_dim": 16, "index_topk": 5}
+
+MIXTURES = {
+    "afmoe": config("afmoe", FIVE_GROUPS | EXPERTS | WINDOWS, head_dim=16),
+    "beam": config(
+        "beam", TWO_GROUPS | EXPERTS | WINDOWS | DENSE_FIRST, head_dim=16, n_group=1, topk_group=1
+    ),
+    "cohere2_moe": config(
+        "cohere2_moe",
+        FIVE_GROUPS | PICKED | WINDOWS | DENSE_FIRST,
+        head_dim=16,
+        num_experts=5,
+        num_shared_experts=1,
+        prefix_dense_intermediate_size=50,
+    ),
+    "dots1": config("dots1", TWO_GROUPS | ROUTED | WINDOWS, n_shared_experts=2),
+    "ernie4_5_moe": config(
+        "ernie4_5_moe",
+        FIVE_GROUPS,
+        moe_num_experts=5,
+        moe_k=2,
+        moe_intermediate_size=40,
+        use_bias=True,
+    ),
+    "exaone_moe": config("exaone_moe", FIVE_GROUPS | EXPERTS | WINDOWS),
+    "flex_olmo": config("flex_olmo", FIVE_GROUPS | PICKED, num_experts=5),
+    "flint": config(
+        "flint",
+        FIVE_GROUPS | EXPERTS | WINDOWS,
+        head_dim=16,
+        mlp_only_layers=[0],
+        shared_expert_intermediate_size=50,
+    ),
+    "hunyuan_v1_moe": config(
+        "hunyuan_v1_moe", TWO_GROUPS, head_dim=16, num_experts=5, moe_topk=[2, 3]
+    ),
+    "hy_v3": config("hy_v3", TWO_GROUPS | EXPERTS, head_dim=16),
+    "kolibri1": config(
+        "kolibri1", TWO_GROUPS | EXPERTS | WINDOWS, head_dim=16, shared_expert_intermediate_size=50
+    ),
+    "laguna": config(
+        "laguna",
+        FIVE_GROUPS | EXPERTS | WINDOWS,
+        head_dim=16,
+        num_attention_heads_per_layer=[15, 10],
+        shared_expert_intermediate_size=50,
+    ),
+    "mellum": config("mellum", FIVE_GROUPS | EXPERTS | WINDOWS | DENSE_FIRST, head_dim=16),
+    "mimo_v2_flash": config(
+        "mimo_v2_flash",
+        TWO_GROUPS | ROUTED | WINDOWS,
+        num_attention_heads=20,
+        head_dim=24,
+        v_head_dim=16,
+    ),
+    "minicpm5_moe": config("minicpm5_moe", TWO_GROUPS | ROUTED, head_dim=16),
+    "minimax_m2": config("minimax_m2", TWO_GROUPS | LOCAL, head_dim=16, rotary_dim=8),
+    "olmoe": config("olmoe", TWO_GROUPS | PICKED, num_experts=5, clip_qkv=1.5),
+    "phimoe": config(
+        "phimoe", FIVE_GROUPS | LOCAL, attention_bias=True, lm_head_bias=True, sliding_window=6
+    ),
+    "solar_open": config("solar_open", FIVE_GROUPS | ROUTED, head_dim=16),
+    "deepseek_v2": config("deepseek_v2", LATENT_MIXTURE, q_lora_rank=None),
+    "deepseek_v32": config("deepseek_v32", LATENT_MIXTURE | INDEXER),
+    "glm4_moe_lite": config("glm4_moe_lite", LATENT | ROUTED),
+    "glm_moe_dsa": config(
+        "glm_moe_dsa", LATENT_MIXTURE | INDEXER, indexer_types=["full", "shared"]
+    ),
+    "longcat_flash": config(
+        "longcat_flash",
+        {key: value for key, value in LATENT.items() if key != "num_hidden_layers"},
+        num_layers=1,
+        head_dim=8,
+        n_routed_experts=5,
+        zero_expert_num=2,
+        moe_topk=3,
+        expert_ffn_hidden_size=40,
+    ),
+    "minicpm3": config("minicpm3", LATENT, v_head_dim=None),
+    "sarvam_mla": config("sarvam_mla", LATENT_MIXTURE, q_lora_rank=None),
+}
