@@ -70,6 +70,10 @@ def known(what: str) -> list[str]:
     return list(_record()[what])
 
 
+def recorded_version() -> str:
+    return str(_record()["version"])
+
+
 def has_schema(model_type: object) -> bool:
     return f"config {model_type}" in _record()
 

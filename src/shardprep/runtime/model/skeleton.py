@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 import transformers
+from packaging.version import Version
 from torch import nn
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import dump_object
 from shardprep.base.messages import say
-from shardprep.families import mended
+from shardprep.families import configs_of, mended
 from shardprep.families.blueprint import Blueprint
+from shardprep.families.configs.schema import recorded_version
+from shardprep.families.configs.versions import FIRST_VERSION
 
 # Through these, a config could name code, a kernel on the Hub or another file for transformers.
 _OUTSIDE = ("auto_map", "configuration_files", "attn_implementation", "experts_implementation")
@@ -27,10 +30,8 @@ def build_skeleton(
 ) -> Any:
     """Built through the Auto classes, which read a config only from a file."""
     values = mended(values)
-    if (model_type := values["model_type"]) not in transformers.CONFIG_MAPPING:
-        raise ShardprepError(
-            f"transformers {transformers.__version__} does not know {model_type}. Upgrade it."
-        )
+    for part in configs_of(values):
+        _require_version(part.model_type)
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_bytes(dump_object(_self_contained(values)))
         try:
@@ -52,6 +53,17 @@ def build_skeleton(
             _read_generation_settings(model, folder, scratch)
     _compute_buffers(model)
     return model.eval()
+
+
+def _require_version(model_type: str) -> None:
+    installed = transformers.__version__
+    is_known = model_type in transformers.CONFIG_MAPPING
+    needed = FIRST_VERSION.get(model_type, installed if is_known else recorded_version())
+    if not is_known or Version(installed).release < Version(needed).release:
+        raise ShardprepError(
+            f"Loading {model_type} needs transformers {needed} or later, and this is {installed}. "
+            f'The shards are fine: run `pip install "transformers>={needed}"`.'
+        )
 
 
 def _self_contained(values: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,13 @@
+"""The first transformers that can run a type's shards, where that is later than 5.17."""
+
+FIRST_VERSION = {
+    "beam": "5.21",
+    "codegen": "5.24",  # before it, the number of blocks in its projection was fixed
+    "exaone": "5.24",
+    "flint": "5.21",
+    "internlm3": "5.23",
+    "iquestcoder": "5.23",
+    "kolibri1": "5.20",
+    "minicpm5_moe": "5.25",
+    "sarvam_mla": "5.24",
+}
