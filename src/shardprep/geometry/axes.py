@@ -57,17 +57,29 @@ class Even(Axis):
 
     count: int
     width: int = 1
+    unit: int = 1  # channels that share a scale, and are best kept together
 
     @property
     def size(self) -> int:
         return self.count * self.width
 
-    def ranges(self, rank: int, tp: int) -> Ranges:
+    def _grain(self, tp: int) -> int:
+        """Part of the format when there is a unit: loading works the ranges out again."""
+        grain = self.unit
+        while grain > 8 and grain % 2 == 0:
+            if (
+                self.count >= grain * tp
+                and -(-self.count // (grain * tp)) * grain * tp <= 1.1 * self.count
+            ):
+                return grain
+            grain //= 2
         # GPU matrix kernels want multiples of 8, and better 64 where that unbalances little.
         if self.count % (8 * tp) and self.count >= 64 * 32 * tp:
-            grain = 64
-        else:
-            grain = 8 if self.count >= 8 * tp else 1
+            return 64
+        return 8 if self.count >= 8 * tp else 1
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        grain = self._grain(tp)
         start, stop = (grain * at for at in deal(self.count // grain, tp, rank))
         return ((start * self.width, (self.count if rank == tp - 1 else stop) * self.width),)
 
@@ -138,6 +150,22 @@ class Packed(Axis):
 
 
 @dataclass(frozen=True)
+class Coarse(Axis):
+    """One index for every `per` of another axis. One that a cut divides goes to both sides."""
+
+    fine: Axis
+    per: int
+
+    @property
+    def size(self) -> int:
+        return -(-self.fine.size // self.per)
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        spans = _joined(self.fine.ranges(rank, tp))
+        return _joined(tuple((start // self.per, -(-stop // self.per)) for start, stop in spans))
+
+
+@dataclass(frozen=True)
 class GroupSize:
     """How many of a rank's query heads share one key/value head."""
 
@@ -168,7 +196,7 @@ def cut_of(axes: Axes, tp: int) -> Cut | None:
 def _joined(ranges: Ranges) -> Ranges:
     joined: list[tuple[int, int]] = []
     for start, stop in ranges:
-        if joined and joined[-1][1] == start:
+        if joined and joined[-1][1] >= start:
             joined[-1] = joined[-1][0], stop
         elif stop > start:
             joined.append((start, stop))

@@ -1,6 +1,8 @@
-"""Views that pick or join whole rows."""
+"""Views that pick, join or redivide rows."""
 
 from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from shardprep.base.dtypes import Array
 from shardprep.geometry.cuts import Shape
@@ -24,6 +26,34 @@ def row_range(source: Tensor, start: int, count: int) -> Tensor:
     if isinstance(source, Stored):
         return source.part(start * source.width, (count, source.width))
     return _RowRange(source, start, count)
+
+
+class _Reshaped(Tensor):
+    def __init__(self, source: Tensor, shape: Shape) -> None:
+        super().__init__(source.dtype, shape, source.extent)
+        self._source = source
+
+    def blocks(self, first: int = 0) -> Iterator[Array]:
+        source, left = self._source, np.empty(0)
+        skipped_blocks, skip = divmod(
+            first * self.step * self.width, source.step * source.width or 1
+        )
+        blocks = source.blocks(skipped_blocks)
+        for _, block in self.buffers(first):
+            unfilled = block.reshape(-1)
+            while unfilled.size:
+                if not left.size:
+                    left, skip = next(blocks).reshape(-1)[skip:], 0
+                count = min(left.size, unfilled.size)
+                unfilled[:count] = left[:count]
+                unfilled, left = unfilled[count:], left[count:]
+            yield block
+
+
+def reshaped(source: Tensor, shape: Shape) -> Tensor:
+    if source.shape == shape:
+        return source
+    return source.part(0, shape) if isinstance(source, Stored) else _Reshaped(source, shape)
 
 
 class Joined(Tensor):

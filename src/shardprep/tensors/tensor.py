@@ -14,6 +14,8 @@ from shardprep.storage.files import Extent
 class Tensor(ABC):
     """Holds no data and no position, so any number of threads can read one."""
 
+    __slots__ = ("dtype", "extent", "rows", "shape", "step", "width")  # there may be 500,000
+
     def __init__(self, dtype: str, shape: Shape, extent: Extent | None) -> None:
         self.dtype = dtype
         self.shape = shape
