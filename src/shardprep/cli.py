@@ -21,10 +21,10 @@ _revision = click.option("--revision", metavar="REV", help="A branch, tag or com
 _dtype = click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "float32"]),
-    help="Cast the weights. By default they keep the source's type.",
+    help="Cast the weights, or dequantize them. By default they stay as they are.",
 )
 _quantize = click.option(
-    "--quantize", type=click.Choice(["int8"]), help="Store attention and MLP linears in 8 bits."
+    "--quantize", type=click.Choice(["int8", "fp8"]), help="Store linears and experts in 8 bits."
 )
 _part_size = click.option(
     "--max-part-size",
@@ -122,6 +122,7 @@ def verify(**options: Any) -> None:
 @commands.command()
 @click.argument("shards")
 @click.option("--output", required=True, metavar="DIR", help="The folder to write.")
+@_dtype
 @_part_size
 @_revision
 @click.option("--force", is_flag=True, help="Replace shards or an unfinished merge in the folder.")

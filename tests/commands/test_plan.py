@@ -121,7 +121,8 @@ def followed(cure):
 @pytest.mark.parametrize(
     ("config", "asked", "cures"),
     [
-        (transformers.MixtralConfig(), (None, 1, "80GB", None), ["2 such GPUs"]),
+        (transformers.MixtralConfig(), (None, 1, "80GB", None), ["2 such GPUs", "--quantize int8"]),
+        (transformers.MixtralConfig(), (None, 1, "40GB", None), ["3 such GPUs"]),
         (LLAMA_3_70B, (None, 1, "80GB", None), ["2 such GPUs", "--quantize int8"]),
         (LLAMA_3_70B, (1, 2, "90GB", None), ["--tp 2", "--quantize int8"]),
         (LLAMA_3_70B, (8, 1, "40GB", None), ["4 such GPUs with --tp 4"]),

@@ -1,6 +1,7 @@
 """FP8 and MXFP4 sources, against transformers' own dequantizers."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -98,17 +99,20 @@ def test_fp8_deepseek(tiny, ranks, tmp_path):
         source, read_tensors(tiny("deepseek_v3")) | exact, tiny("deepseek_v3"), ranks, tmp_path
     )
 
-    stderr = cli("split", "--model", source, "--tp", 3, cwd=tmp_path, status=1).stderr
-    assert "is FP8" in stderr and "about 1.2 MB" in stderr and "--dtype bfloat16" in stderr
-    assert shardprep.plan(source)["dtype"] == "bfloat16"
-
 
 def assert_right(source, exact, like, ranks, tmp_path):
     shards, merged = through_shards(source, tmp_path, "float32")
     assert_same_tensors(merged, exact)
+    kept = shardprep.split(source, 3, tmp_path / "kept")
+    assert shardprep.plan(kept)["weight_bytes"] < 0.6 * shardprep.plan(shards)["weight_bytes"]
+    restored, original = (
+        read_tensors(shardprep.merge(kept, tmp_path / "back")),
+        read_tensors(source),
+    )
+    assert_same_tensors(restored, {n: t for n, t in original.items() if ".layers.2." not in n})
     plain = plain_model(write_checkpoint(tmp_path / "exact", like, exact))
-    for route in ROUTES:
-        for logits, tokens in ranks(3).run(outputs_of, route, shards):
+    for route, folder in product(ROUTES, (shards, kept)):
+        for logits, tokens in ranks(3).run(outputs_of, route, folder):
             assert relative_error(logits, logits_of(plain)) < 1e-5 and tokens == tokens_of(plain)
 
 

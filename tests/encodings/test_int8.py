@@ -1,7 +1,9 @@
-"""`--quantize int8`."""
+"""`--quantize int8` and `--quantize fp8`."""
 
+import json
 import math
 import pydoc_data.topics
+import re
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from support.models import (
     typical_error,
 )
 from support.processes import cli
+from support.quantized import LINEARS
 from support.ranks import ROUTES, load_engine
 from support.tiny_configs import TINY_CONFIGS
 
@@ -30,7 +33,7 @@ def int8_outputs(route, shards, **options):
     return (
         logits,
         tokens_of(model),
-        sum(p.numel() for p in model.parameters() if p.dtype == torch.int8),
+        sum(codes.numel() for name, codes in model.named_buffers() if name.endswith(".codes")),
     )
 
 
@@ -82,11 +85,37 @@ def test_reshard_verify_and_plan(name, tiny, tiny_shards, tmp_path):
     )
 
 
-def test_says_what_stays_unquantized_and_what_merge_does(tiny, tmp_path):
-    options = ["--model", tiny("mixtral"), "--tp", 2, "--quantize", "int8"]
-    assert "experts, most of this model, are not quantized" in cli("plan", *options).stdout
-    assert "are not quantized" in cli("split", *options, "--output", tmp_path / "shards").stderr
-    assert "dequantized" in cli("merge", tmp_path / "shards", "--output", tmp_path / "whole").stderr
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "gpt_oss", "llama4_text"])
+def test_fp8(name, ranks, tiny, tiny_shards, tmp_path):
+    shards = tiny_shards(name, 3, quantize="fp8")
+    result = cli("merge", shards, "--output", tmp_path)
+    assert "dequantized" in result.stderr
+    rounded, original = read_tensors(tmp_path), read_tensors(tiny(name))
+    linears = [key for key in original if re.search(r"(proj|c_attn|c_fc|w\d)(\.weight)?$", key)]
+    for key in linears:
+        inputs = -2 if name == "gpt2" or original[key].ndim == 3 else -1
+        scales = original[key].abs().amax(inputs, keepdim=True) / 448
+        codes = (original[key] / scales).to(torch.float8_e4m3fn)
+        assert torch.equal(rounded[key], codes.float() * scales), key
+    for route in ROUTES:
+        for logits, _, _ in ranks(3).run(int8_outputs, route, shards):
+            assert relative_error(logits, logits_of(plain_model(tmp_path))) < 1e-5
+    shardprep.verify(shards, source=tiny(name))
+
+
+@pytest.mark.parametrize(("quantize", "after_a_cast"), [("int8", ["int8"]), ("fp8", [])])
+def test_only_int8_shards_stay_quantized_through_a_cast(quantize, after_a_cast, tiny_shards):
+    shards = tiny_shards("mixtral", 2, quantize=quantize)
+    assert shardprep.plan(shards, dtype="bfloat16")["encodings"] == after_a_cast
+
+
+@pytest.mark.parametrize(("name", "version"), [("llama", 1), ("mixtral", 2)])
+def test_quantized_experts_take_a_new_format(name, version, tiny_shards):
+    shards = tiny_shards(name, 2, quantize="int8")
+    manifest = json.loads((shards / "shardprep.json").read_text())
+    assert manifest["format"] == version
+    linears = [line for key, line in manifest["tensors"].items() if re.search(LINEARS, key)]
+    assert {dtype for dtype, *_ in linears} == {"I8"}
 
 
 def perplexity(model, ids):
@@ -109,9 +138,11 @@ def test_perplexity_of_a_real_model(ranks, tmp_path):
     assert len(ids) == 2048
     exact = perplexity(plain_model(SMOL), ids)
     found = []
-    for tp in (1, 3):
-        shards = shardprep.split(SMOL, tp, tmp_path / str(tp), quantize="int8")
+    for tp, quantize in [(1, "int8"), (3, "int8"), (1, "fp8")]:
+        shards = shardprep.split(SMOL, tp, tmp_path / f"{quantize}-{tp}", quantize=quantize)
         found += ranks(tp).run(perplexity_of_shards, shards, ids)
-    print(f"perplexity: float32 {exact:.4f}, int8 at tp 1 and 3 {found}")
+    *found, in_fp8 = found
+    print(f"perplexity: float32 {exact:.4f}, int8 at tp 1 and 3 {found}, fp8 {in_fp8:.4f}")
+    assert in_fp8 == pytest.approx(exact, rel=0.02)
     assert found[0] == pytest.approx(exact, rel=0.01)
     assert found == pytest.approx([found[0]] * 4, rel=1e-4)

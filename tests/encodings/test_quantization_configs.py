@@ -1,7 +1,5 @@
 """The tensors say whether a checkpoint is quantized, and its config says how."""
 
-import json
-
 import pytest
 import torch
 
@@ -42,12 +40,10 @@ def test_floats_with_a_leftover_config(settings, tiny, tiny_shards, tmp_path, ca
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"quant_method": "gptq"}, "GPTQ"),
-        ({"quant_method": "awq"}, "AWQ"),
         ({"load_in_4bit": True}, "bitsandbytes"),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "NVFP4"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "marlin-24"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
     ],
 )
 @pytest.mark.parametrize("with_weights", [True, False])
@@ -70,22 +66,6 @@ def test_floats_that_are_changed_as_the_model_runs(settings, tiny, tmp_path):
     like = tiny("llama")
     write_checkpoint(tmp_path, like, read_tensors(like), quantization_config=settings)
     with pytest.raises(shardprep.ShardprepError, match="as it runs"):
-        shardprep.plan(tmp_path)
-
-
-@pytest.mark.parametrize("declared", [True, False])
-def test_nvfp4_is_named(declared, tiny, tmp_path):
-    packed = {
-        UP: torch.zeros(384, 64, dtype=torch.uint8),
-        f"{UP}_scale": torch.ones(384, 8).to(FP8),
-        f"{UP}_scale_2": torch.tensor(1.0),
-    }
-    tensors = None if declared else read_tensors(tiny("llama")) | packed
-    write_checkpoint(tmp_path, tiny("llama"), tensors)
-    if declared:
-        sidecar = {"quantization": {"quant_algo": "NVFP4"}}
-        (tmp_path / "hf_quant_config.json").write_text(json.dumps(sidecar))
-    with pytest.raises(shardprep.ShardprepError, match="quantized with NVFP4"):
         shardprep.plan(tmp_path)
 
 

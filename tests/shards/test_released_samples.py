@@ -43,3 +43,11 @@ def test_int8_and_kernel_shards_still_match_their_source(sample, tmp_path):
     if options.get("format") != "pt":  # whose bytes are torch's
         shards = shardprep.split(again, TP, tmp_path / "new", **options)
         assert rank_files(shards) == rank_files(SAMPLES / sample)
+
+
+def test_an_int8_mixture_whose_experts_were_left_alone_counts_as_finished(tmp_path):
+    source = shardprep.merge(SAMPLES / "mixtral", tmp_path / "source")
+    old = shutil.copytree(SAMPLES / "mixtral-int8", tmp_path / "old")
+    shardprep.split(source, TP, old, quantize="int8")
+    assert folder_bytes(old) == folder_bytes(SAMPLES / "mixtral-int8")
+    shardprep.verify(shardprep.split(old, 3, tmp_path / "new", dtype="float32"), source=source)

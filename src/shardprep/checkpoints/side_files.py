@@ -9,6 +9,7 @@ from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import as_plain_utf8, parse_object
 from shardprep.base.messages import say
+from shardprep.encodings.settings import SETTINGS_FILES
 from shardprep.shards.parsing import read_manifest
 from shardprep.shards.side_files import (
     EDITABLE,
@@ -22,13 +23,22 @@ from shardprep.storage.files import damaged
 from shardprep.storage.location import Location
 
 
-def read_side_files(model: Location, tokenizer: Location | None = None) -> dict[str, bytes]:
-    """With `tokenizer`, all tokenizer files come from there, so that two are never mixed."""
-    if tokenizer is None:
-        return _read(model, lambda name: True)
-    require_tokenizer(tokenizer)
-    files = _read(model, lambda name: not is_tokenizer_file(name))
-    return dict(sorted((files | _read(tokenizer, is_tokenizer_file)).items()))
+def read_side_files(
+    source: Location, tokenizer: Location | None = None, quantized: bool = False
+) -> dict[str, bytes]:
+    """With `tokenizer`, all tokenizer files come from there, so that two are never mixed.
+
+    `quantized` says that the source's codes are kept, and so are the files that describe them.
+    """
+
+    def is_wanted(name: str) -> bool:
+        return quantized if name in SETTINGS_FILES else not (tokenizer and is_tokenizer_file(name))
+
+    files = _read(source, is_wanted)
+    if tokenizer:
+        require_tokenizer(tokenizer)
+        files |= _read(tokenizer, is_tokenizer_file)
+    return dict(sorted(files.items()))
 
 
 def _read(source: Location, wanted: Callable[[str], bool]) -> dict[str, bytes]:
@@ -66,7 +76,7 @@ def _proved(shards: Location, wanted: Callable[[str], bool]) -> dict[str, bytes]
 
 def side_file_names(source: Location) -> list[str]:
     names, folders = source.names(), _module_folders(source)
-    found = list(filter(is_format_1_file, names))
+    found = [name for name in names if is_format_1_file(name) or name in SETTINGS_FILES]
     if source.has(MODULES):
         pipeline = filter(is_pipeline_file, names)
         found += [name for name in pipeline if "/" not in name or name.startswith(folders)]

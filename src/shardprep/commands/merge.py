@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from shardprep.base.dtypes import NAMES
+from shardprep.base.dtypes import NAMES, parse_dtype
 from shardprep.base.errors import explaining_os_errors
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import dump_object
@@ -12,6 +12,8 @@ from shardprep.base.sizes import parse_size
 from shardprep.checkpoints.side_files import read_side_files
 from shardprep.geometry.plan import make_plan
 from shardprep.layouts.merged import INDEX, MERGED
+from shardprep.prepare.forms import as_usually_stored
+from shardprep.prepare.model import in_source_shapes
 from shardprep.prepare.reading import read_shards
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.opening import open_destination, open_location
@@ -27,19 +29,29 @@ def merge(
     max_part_size: int | str = "5GB",
     force: bool = False,
     revision: str | None = None,
+    dtype: str | None = None,
 ) -> Path:
-    """Put shards back together as a checkpoint that `from_pretrained` loads, and return it."""
+    """Put shards back together as a checkpoint that `from_pretrained` loads, and return it.
+
+    A quantized source comes back as it was, unless `dtype` asks for floats.
+    """
     part_size, destination = parse_size(max_part_size, "--max-part-size"), open_destination(output)
     source = open_location(shards, (MANIFEST,), revision)
-    found = read_shards(source)
-    if found.model.quantize:
+    cast_to = None if dtype is None else parse_dtype(dtype)
+    found = read_shards(source, keep=cast_to is None)
+    model = found.model.tie()
+    if model.quantize:
         say(
-            f"These shards are {found.model.quantize}. The merged weights are dequantized to "
-            f"{NAMES[found.model.dtype]}, so they are close to the original model's but not equal."
+            f"These shards are {model.quantize}. The merged weights are dequantized to "
+            f"{NAMES[cast_to or model.dtype]}, so they are close to the original model's but not "
+            "equal."
         )
-    contents = replace(found.model, quantize=None).changed(None, None).contents()
+    model = model.decoded(cast_to) if cast_to or model.quantize else model
+    model = replace(model, tensors=as_usually_stored(model.blueprint, model.tensors))
+    contents = in_source_shapes(model.contents())
     plan = make_plan(contents.tensors, 1, part_size)
-    side_files = read_side_files(source) | {"config.json": dump_object(contents.config)}
+    side_files = read_side_files(source, quantized=model.has_source_codes)
+    side_files["config.json"] = dump_object(contents.config)
     tensors, index = list(contents.tensors.values()), MERGED.index(plan)
     job = Job(plan, MERGED, tensors, found.files, side_files, "", INDEX, lambda *_: index)
     write_folder(job, destination, [source], force, "Merging")

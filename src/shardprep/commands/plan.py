@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple, TypedDict
 
 from shardprep.base.dtypes import NAMES, WIDTH, parse_dtype
 from shardprep.base.errors import explaining_os_errors
 from shardprep.commands.gpus import hardware
-from shardprep.encodings import check_quantize
+from shardprep.encodings.encoding import encoding_names
+from shardprep.encodings.quantizing import check_quantize
 from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.axes import Axes, cut_of
 from shardprep.geometry.cuts import pieces_of
@@ -45,11 +46,20 @@ class TensorKind(TypedDict):
     rank_sizes: list[int] | None  # along that axis
 
 
+class Copied(TypedDict):
+    """A kind of tensor of which several ranks hold the same values."""
+
+    name: str
+    extra_bytes: int  # on all ranks together, beyond one copy
+    reason: str
+
+
 class Report(TypedDict):
     model: str
     model_type: str
     dtype: str
     quantize: str | None
+    encodings: list[str]  # of the quantized weights
     weight_bytes: int
     largest_tp: int
     gpus: int | None
@@ -59,6 +69,7 @@ class Report(TypedDict):
     cures: list[str]  # if it does not fit: changes, each of which would make it
     options: list[Option]
     tensors: list[TensorKind]  # only with a tp
+    copied: list[Copied]  # only with a tp; the largest first
     notes: list[str]
 
 
@@ -78,24 +89,21 @@ def plan(
     gpus, gpu_bytes = hardware(gpus, gpu_memory)
     cast_to = None if dtype is None else parse_dtype(dtype)
     source = open_model(model, revision)
-    found = read_source_or_config(source)
-    if cast_to is None and (reason := found.needs_dtype()):
-        cast_to = "BF16"
-        found.notes.append(
-            f"{reason}, which these figures assume. To split it, add --dtype bfloat16."
-        )
+    found = read_source_or_config(source, keep=not (cast_to or quantize))
     prepared = found.model.tie(rows=2).in_precision(cast_to, quantize)
     largest = prepared.blueprint.largest_tp
     if tp is not None:
         check_tp(tp, largest)
     sizing = _Sizing.of(prepared)
     options = sizing.options(tp, gpus, gpu_bytes)
+    kinds = _kinds_of(prepared.contents().tensors if tp else ())
     best = _recommend(options)
     return Report(
         model=source.label,
         model_type=prepared.config["model_type"],
         dtype=NAMES[prepared.dtype],
         quantize=prepared.quantize,
+        encodings=encoding_names(prepared.encodings),
         weight_bytes=rank_bytes(sizing.kinds, 1)[0],
         largest_tp=largest,
         gpus=gpus,
@@ -104,8 +112,9 @@ def plan(
         recommended_tp=best,
         cures=_cures(prepared, tp, gpus, gpu_bytes) if gpus and gpu_bytes and not best else [],
         options=options,
-        tensors=_tensor_kinds(prepared.contents().tensors, tp) if tp else [],
-        notes=found.notes + prepared.precision_notes(),
+        tensors=_tensor_kinds(kinds, tp) if tp else [],
+        copied=_copied(kinds, tp, prepared.blueprint) if tp else [],
+        notes=found.notes,
     )
 
 
@@ -170,7 +179,7 @@ def _cures(model: Prepared, tp: int | None, gpus: int, gpu_bytes: int) -> list[s
         options = _Sizing.of(model, dtype, quantize).options(tp, gpus, gpu_bytes)
         return any(option["fits"] for option in options)
 
-    can_halve, can_quantize = model.dtype == "F32", not model.quantize
+    can_halve, can_quantize = model.dtype == "F32", not model.encodings
     smaller = ["--dtype bfloat16"] if can_halve and fits("BF16", None) else []
     smaller += ["--quantize int8"] if can_quantize and fits(None, "int8") else []
     if not smaller and can_halve and can_quantize and fits("BF16", "int8"):
@@ -195,8 +204,22 @@ def _recommend(options: list[Option]) -> int | None:
     return max(fitting, key=merit)["tp"] if fitting else None
 
 
-def _tensor_kinds(items: Iterable[Item], tp: int) -> list[TensorKind]:
-    kinds = Counter(item._replace(name=re.sub(r"\.\d+(?=\.)", ".*", item.name)) for item in items)
+def _kinds_of(items: Iterable[Item]) -> Counter[Item]:
+    return Counter(item._replace(name=re.sub(r"\.\d+(?=\.)", ".*", item.name)) for item in items)
+
+
+def _copied(kinds: Counter[Item], tp: int, blueprint: Blueprint) -> list[Copied]:
+    rows = []
+    for item, count in kinds.items():
+        cut = cut_of(item.axes, tp)
+        if extra := sum(pieces_of(item.shape, cut, tp).sizes) - prod(item.shape):
+            reason = "ranks share its heads or its groups" if cut else "every rank needs all of it"
+            extra_bytes = count * extra * WIDTH[item.dtype]
+            rows.append(Copied(name=item.name, extra_bytes=extra_bytes, reason=reason))
+    return sorted(rows, key=lambda row: -row["extra_bytes"])
+
+
+def _tensor_kinds(kinds: Counter[Item], tp: int) -> list[TensorKind]:
     rows = []
     for item, count in kinds.items():
         cut = cut_of(item.axes, tp)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from shardprep.base.dtypes import parse_dtype
@@ -12,13 +13,14 @@ from shardprep.base.messages import say
 from shardprep.base.sizes import parse_size
 from shardprep.checkpoints.licence import read_licence
 from shardprep.checkpoints.side_files import read_side_files
-from shardprep.encodings import check_quantize
+from shardprep.encodings.quantizing import check_quantize
 from shardprep.geometry.plan import check_tp, make_plan
 from shardprep.layouts import choose_layout
 from shardprep.prepare.adapter import open_adapters
 from shardprep.prepare.reading import open_model, read_source
 from shardprep.shards.history import History, Step
 from shardprep.shards.manifest import Manifest
+from shardprep.shards.parsing import read_manifest
 from shardprep.shards.side_files import has_tokenizer
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.location import Location
@@ -57,24 +59,24 @@ def split(
     destination = None if output is None else open_destination(output)
 
     location, adapters = open_model(model, revision, download), open_adapters(adapter)
-    source = read_source(location, bool(adapters))
-    if cast_to is None and (reason := source.needs_dtype()):
-        raise ShardprepError(f"{reason}; to go ahead, add --dtype bfloat16.")
+    source = read_source(location, bool(adapters), keep=not (cast_to or quantize))
+    history = source.history or History(location.origin, read_licence(location))
+    destination = destination or open_destination(f"{history.origin.short_name}-tp{tp}")
     check_tp(tp, source.model.blueprint.largest_tp)
-    prepared = source.model.changed(cast_to, quantize, adapters)
+    experts = force or not (quantize and _has_float_experts(destination))
+    prepared = source.model.changed(cast_to, quantize, adapters, experts)
     contents = chosen.arrange(prepared.contents(), tp)
     plan = make_plan(contents.tensors, tp, part_size)
 
     trained = [adapter.location for adapter in adapters]
     words = _tokenizer_source(tokenizer, trained)
-    side_files = read_side_files(location, words)
+    side_files = read_side_files(location, words, prepared.has_source_codes)
     side_files |= {"config.json": dump_object(contents.config), **chosen.extra_files(plan)}
-    for note in source.notes + prepared.precision_notes():
+    for note in source.notes:
         say(note)
     if not has_tokenizer(side_files):
         say(f"Warning: {location.label} has no tokenizer. To include one, add --tokenizer MODEL.")
 
-    history = source.history or History(location.origin, read_licence(location))
     history = history.then(Step(cast_to, quantize, tuple(one.origin for one in trained)))
     if push is not None:
         from shardprep.publish.upload import Upload
@@ -87,6 +89,7 @@ def split(
         contents.dtype,
         contents.quantize,
         contents.tied,
+        contents.encodings,
         history,
         contents.least_format,
     )
@@ -100,7 +103,6 @@ def split(
         closing_name=MANIFEST,
         closing=draft.completed,
     )
-    destination = destination or open_destination(f"{history.origin.short_name}-tp{tp}")
     if not write_folder(
         job, destination, [location, words or location, *trained], force, "Splitting"
     ):
@@ -117,3 +119,10 @@ def _tokenizer_source(address: StrPath | None, adapters: list[Location]) -> Loca
         return open_location(address, ("tokenizer_config.json",))
     # Training may have changed the chat template.
     return next((one for one in reversed(adapters) if has_tokenizer(one.names())), None)
+
+
+def _has_float_experts(destination: Location) -> bool:
+    """So that running a split of release 0.1 again finds its own result."""
+    with suppress(ShardprepError):
+        return destination.has(MANIFEST) and not read_manifest(destination).may_have_coded_experts
+    return False

@@ -62,9 +62,13 @@ def _compare_with_source(
         cure = "Add --adapter for each, in that order" if merged else "Leave out --adapter"
         raise UsageError(f"These shards have {names} merged in. {cure}.")
     location = open_model(source, recorded_commit(source, [manifest.history.origin]))
-    model = read_source(location, bool(adapters)).model
+    model = read_source(location, bool(adapters), keep=not manifest.history.steps).model
     for steps in _histories(manifest):
-        if not (different := _differing(manifest, _replay(model, steps, adapters))):
+        if not (
+            different := _differing(
+                manifest, _replay(model, steps, adapters, manifest.may_have_coded_experts)
+            )
+        ):
             return
     raise ShardprepError(
         f"The shards are intact, but differ from {location.label} in {some_of(different)}. They "
@@ -80,10 +84,14 @@ def _histories(manifest: Manifest) -> Iterator[Sequence[Step]]:
             yield [both._replace(quantize=None), Step(quantize=both.quantize)]
 
 
-def _replay(model: Prepared, steps: Sequence[Step], adapters: list[Adapter]) -> Prepared:
+def _replay(
+    model: Prepared, steps: Sequence[Step], adapters: list[Adapter], experts: bool
+) -> Prepared:
     left = iter(adapters)
     for step in steps:
-        model = model.changed(step.dtype, step.quantize, list(islice(left, len(step.adapters))))
+        model = model.changed(
+            step.dtype, step.quantize, list(islice(left, len(step.adapters))), experts
+        )
     return model
 
 

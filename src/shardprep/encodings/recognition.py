@@ -1,93 +1,106 @@
-"""Tells a checkpoint's encodings from its tensors and settings, and refuses the unknown ones."""
+"""Folds the members of each quantized weight in a checkpoint into one logical tensor."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 
-from shardprep.base import limits
+import msgspec
+
 from shardprep.base.dtypes import FLOATS
 from shardprep.base.errors import ShardprepError
-from shardprep.base.json_files import parse_object
-from shardprep.encodings.fp8 import fold_fp8
-from shardprep.encodings.mxfp4 import fold_mxfp4
-from shardprep.families.names import is_stale_buffer
-from shardprep.storage.location import Location
+from shardprep.encodings.decoding import Encoded
+from shardprep.encodings.encoding import Encoding, Target
+from shardprep.encodings.formats import READERS
+from shardprep.encodings.groups import CheckedGroups, is_shuffled
+from shardprep.encodings.settings import Settings, refusal
+from shardprep.encodings.stored import Found, Misfit
+from shardprep.families.blueprint import Blueprint
+from shardprep.geometry.axes import shape_of
+from shardprep.storage.files import Extent, gather_neighbours
+from shardprep.tensors.rows import reshaped
 from shardprep.tensors.tensor import Tensor
 
-_FOLDS = (fold_fp8, fold_mxfp4)  # each replaces the members that it knows, in place
-_METHOD_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "nvfp4-pack-quantized": "NVFP4"}
-_READABLE = (
-    *("fp8", "fbgemm_fp8", "mxfp8", "mxfp4"),
-    *("float-quantized", "naive-quantized", "mxfp8-quantized"),  # compressed-tensors' formats
-    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8"),  # ModelOpt's algorithms
+_CODES = re.compile(r"(?P<stem>.+?)(?P<suffix>\.qweight|\.weight_packed|\.weight|_blocks|)")
+_OTHER_MEMBERS = (
+    *(".weight_scale", ".weight_scale_inv", ".scale", "_scale", "_scale_inv", "_weight_scale"),
+    *(".weight_scale_2", "_weight_scale_2", "_scale_2", ".weight_global_scale", "_scales"),
+    *(".scales", ".qzeros", ".g_idx", ".weight_zero_point", ".weight_g_idx"),
 )
-_TELLTALES = {
-    "weight_scale_2": "NVFP4",
-    "weight_global_scale": "NVFP4",
-    "g_idx": "GPTQ",
-    "qweight": "GPTQ or AWQ",
-    "absmax": "bitsandbytes",
-    "quant_map": "bitsandbytes",
-    "SCB": "bitsandbytes",
-    "weight_packed": "compressed-tensors (packed)",
-}
-# These scale activations or the KV cache, which stay in floating point here.
-_ACTIVATION_SCALES = re.compile(
-    r"\.(?:input|output|activation|q|k|v|kv|prob)_(?:scale|scale_ub|zero_point)$"
+_GROUP_INDICES = (".g_idx", ".weight_g_idx")
+_BITSANDBYTES = re.compile(r"\.(?:absmax|quant_map|SCB)$")
+# For activations and the KV cache, which stay in floating point here, and facts that we know.
+_SPARE = re.compile(
+    r"(?:[._](?:input|output|activation|q|k|v|kv|prob)_(?:(?:global_)?scale(?:_ub)?|zero_point)"
+    r"|\.weight_shape|\.weight_zero_point)$"
 )
-_MODELOPT_FILE = "hf_quant_config.json"
 
 
-def quantization_of(location: Location, config: Mapping[str, Any]) -> dict[str, Any]:
-    """What the checkpoint says of itself, which its tensors may not bear out."""
-    text = config.get("text_config")
-    settings = config.get("quantization_config") or config.get("compression_config")
-    settings = settings or (text.get("quantization_config") if isinstance(text, dict) else None)
-    if not settings and location.has(_MODELOPT_FILE):
-        data = location.read(_MODELOPT_FILE, limits.CONFIG_BYTES)
-        settings = parse_object(data, f"{location.label}/{_MODELOPT_FILE}").get("quantization")
-    if not settings:
-        return {}
-    return settings if isinstance(settings, dict) else {"quant_method": "an unknown method"}
+def spare_names(names: Iterable[str], blueprint: Blueprint, quantized: object) -> list[str]:
+    """The tensors that only other engines read."""
+    found = filter(_SPARE.search, names if quantized else ())
+    return [name for name in found if name not in blueprint.weights]
 
 
-def check_method(settings: dict[str, Any]) -> None:
-    """Refuses every method but FP8 and MXFP4."""
-    method = settings.get("quant_algo") or settings.get("quant_method", "an unknown method")
-    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
-        method = "bitsandbytes"
-    elif method == "compressed-tensors":
-        method = settings.get("format", method)
-    elif method == "MIXED_PRECISION" and "NVFP4" in str(settings):
-        method = "NVFP4"
-    if settings and method not in _READABLE:
-        raise _refusal(_METHOD_NAMES.get(str(method), str(method)))
+def coded_weights(stored: Mapping[str, Tensor]) -> dict[str, tuple[str, str]]:
+    """By logical name, the stem and the suffix of each tensor that may hold a weight's codes."""
+    found = {}
+    for name, tensor in stored.items():
+        if tensor.dtype not in FLOATS and (match := _CODES.fullmatch(name)):
+            stem, suffix = match.groups()
+            is_index = tensor.dtype in ("I32", "I64") and suffix in ("", ".weight")
+            if not is_index and (suffix or not name.endswith(_OTHER_MEMBERS)):
+                found[stem + ".weight" * suffix.startswith(".")] = stem, sys.intern(suffix)
+    return found
 
 
-def recognise(tensors: Mapping[str, Tensor], settings: dict[str, Any]) -> dict[str, Tensor]:
-    """The logical tensors: the members of each quantized weight become one `Encoded`."""
-    if settings.get("transform_config") or settings.get("quantization_mode") == "online":
-        raise ShardprepError(
-            "This checkpoint's quantization_config changes what the model computes as it runs "
-            "(transforms, or online quantization), which shardprep cannot do. Split the "
-            "unquantized model instead. If this is that model, remove the quantization_config."
-        )
-    endings = {name.rpartition(".")[2] for name in tensors}
-    telltale = next((method for ending, method in _TELLTALES.items() if ending in endings), None)
-    if any(t.dtype not in FLOATS and not is_stale_buffer(name) for name, t in tensors.items()):
-        check_method(settings)
-    if telltale:
-        raise _refusal(telltale)
-    result = dict(tensors)
-    for fold in _FOLDS:
-        fold(result, settings)
-    if settings or len(result) < len(tensors):
-        result = {n: t for n, t in result.items() if not _ACTIVATION_SCALES.search(n)}
-    return result
+def fold(
+    stored: Mapping[str, Tensor], settings: Settings, find: Callable[[str], Target | None]
+) -> dict[str, Tensor]:
+    """`find` gives a stored name's logical weight. What has none is left for matching to judge."""
+    settings.check_computation()
+    if any(map(_BITSANDBYTES.search, stored)):
+        raise refusal("bitsandbytes")
+    tensors, shuffled, scattered = dict(stored), None, list[Extent]()
+    read = cache(_read)
+    for logical, (stem, suffix) in coded_weights(stored).items():
+        if (target := find(logical)) is None or len(target.shape) not in (2, 3):
+            continue
+        settings.check_method()
+        own = {s: stored[stem + s] for s in (suffix, *_OTHER_MEMBERS) if stem + s in stored}
+        if shuffled is None and (index := next(filter(None, map(own.get, _GROUP_INDICES)), None)):
+            shuffled = is_shuffled(settings, index)
+        facts = tuple((s, tensor.dtype, tensor.shape) for s, tensor in own.items())
+        declared = bool(settings.values.get("desc_act") and settings.method == "gptq")
+        try:
+            encoding = read(Found(target, facts, settings, bool(shuffled or declared)))
+        except Misfit as misfit:
+            raise ShardprepError(
+                f"{stem}{misfit.args[0]} {misfit.args[1]}. Download the checkpoint again, check "
+                "its quantization_config, or use the unquantized model."
+            ) from None
+        members = [tensors.pop(member) for member in encoding.names(logical)]
+        if logical in tensors:
+            raise ShardprepError(
+                f"The checkpoint holds both {logical} and {stem}{suffix}. Remove the files of the "
+                "older save."
+            )
+        scattered += filter(None, (member.extent for member in members[1:]))
+        tensors[logical] = _encoded(stem, encoding, target, members)
+    gather_neighbours(scattered)
+    return tensors
 
 
-def _refusal(method: str) -> ShardprepError:
-    return ShardprepError(
-        f"This checkpoint is quantized with {method:.80}, which shardprep cannot cut. Split the "
-        "unquantized model instead."
-    )
+def _read(found: Found) -> Encoding:
+    for reader in READERS:
+        if encoding := reader(found):
+            return msgspec.structs.replace(encoding, shape=found.target.shape)
+    raise refusal(found.settings.method)
+
+
+def _encoded(stem: str, encoding: Encoding, target: Target, members: list[Tensor]) -> Encoded:
+    members[0] = reshaped(members[0], shape_of(encoding.members[0].follow(target.shape)))
+    if (last := encoding.members[-1]).suffix in _GROUP_INDICES:
+        size = encoding.members[1].per(target.input_axis) or target.shape[target.input_axis]
+        members[-1] = CheckedGroups(members[-1], stem + last.suffix, size, last.role == "groups")
+    return Encoded(encoding, tuple(members))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from shardprep.base.checksums import DIGEST_BYTES
 from shardprep.base.dtypes import WIDTH
+from shardprep.encodings.encoding import Encoding
 from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.plan import Item, Plan
 from shardprep.tensors.tensor import Tensor
@@ -25,6 +26,7 @@ class Contents:
     quantize: str | None
     tensors: dict[Item, Tensor]
     tied: dict[str, str]
+    encodings: dict[str, Encoding]  # by logical weight, whose members are among the tensors
     least_format: int  # below it, an older release would misread the folder
 
 

@@ -1,19 +1,28 @@
 """A model's tensors under their usual names, and the steps that change their values."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from shardprep.base.dtypes import NAMES
-from shardprep.encodings import encoding_for
-from shardprep.encodings.encoding import Encoded, members_of
-from shardprep.families.blueprint import Blueprint, Role
+from shardprep.base.errors import UsageError
+from shardprep.encodings.alignment import aligned
+from shardprep.encodings.decoding import Encoded
+from shardprep.encodings.encoding import Encoding, encoding_names
+from shardprep.encodings.quantizing import QUANTIZERS, quantizable
+from shardprep.encodings.settings import without_settings
+from shardprep.encodings.stacks import is_routed
+from shardprep.families.blueprint import Blueprint
 from shardprep.families.first_release import was_understood
 from shardprep.geometry.plan import Item
 from shardprep.layouts.layout import Contents
 from shardprep.prepare.adapter import Adapter
 from shardprep.prepare.matching import same_values
+from shardprep.tensors.cast import cast
+from shardprep.tensors.rows import reshaped
 from shardprep.tensors.tensor import Tensor
 
 
@@ -25,12 +34,33 @@ class Prepared:
     quantize: str | None
     tensors: dict[str, Tensor]  # logical ones, in the order of writing
     tied: dict[str, str] = field(default_factory=dict)  # not stored -> the weight that it equals
+    spare: dict[str, Tensor] = field(default_factory=dict)  # scales that only other engines read
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        tensors = (item for item in self.tensors.items() if item[0] not in self.tied)
+        return {name: tensor.encoding for name, tensor in tensors if isinstance(tensor, Encoded)}
+
+    @property
+    def has_source_codes(self) -> bool:
+        """Whether it is quantized by another tool, whose settings its config then has."""
+        return not self.quantize and any(isinstance(t, Encoded) for t in self.tensors.values())
 
     def changed(
-        self, dtype: str | None, quantize: str | None, adapters: Sequence[Adapter] = ()
+        self,
+        dtype: str | None,
+        quantize: str | None,
+        adapters: Sequence[Adapter] = (),
+        experts: bool = True,
     ) -> "Prepared":
-        """After one split's options."""
-        return self.adapted(adapters).tie().in_precision(dtype, quantize, like=self)
+        """After one split's options. Release 0.1 did not quantize `experts`."""
+        if adapters and self.has_source_codes and not (dtype or quantize):
+            raise UsageError(
+                f"An adapter can't be merged into {' and '.join(encoding_names(self.encodings))} "
+                "codes. Add --dtype bfloat16 to dequantize them, or --quantize int8 or fp8 to "
+                "round them anew."
+            )
+        return self.adapted(adapters).tie().in_precision(dtype, quantize, self, experts)
 
     def adapted(self, adapters: Sequence[Adapter]) -> "Prepared":
         tensors = self.tensors
@@ -46,53 +76,104 @@ class Prepared:
         )
 
     def in_precision(
-        self, dtype: str | None, quantize: str | None, like: "Prepared | None" = None
+        self,
+        dtype: str | None,
+        quantize: str | None,
+        like: "Prepared | None" = None,
+        experts: bool = True,
     ) -> "Prepared":
         """A tensor that is not cast takes the type that it has in `like`."""
-        quantize, tensors = self.quantize or quantize, {}
-        never_rounded = self.blueprint.never_rounded.get(dtype or "")
+        if self.has_source_codes and not (dtype or quantize):
+            return self
+        if self.quantize and (dtype is None or QUANTIZERS[self.quantize].survives_casts):
+            quantize = quantize or self.quantize
+        tensors, originals = {}, (like or self).tensors
         for name, tensor in self.tensors.items():
-            original = (like or self).tensors[name]
-            if dtype is None:
-                target = self.dtype if isinstance(original, Encoded) else original.dtype
+            original = originals.get(name)
+            target = quantize and quantizable(self.blueprint, name, experts)
+            is_reshard = quantize == self.quantize  # which rounds nothing for the first time
+            if not (quantize and target) or (is_reshard and not isinstance(original, Encoded)):
+                tensors[name] = self._as_floats(name, tensor, original, dtype)
+            elif is_reshard and tensor is original:
+                tensors[name] = tensor
             else:
-                is_spared = never_rounded and re.search(never_rounded, name)
-                target = original.dtype if is_spared else dtype
-            encoding = encoding_for(self.blueprint.weights.get(name), quantize)
-            tensors[name] = encoding.encode(tensor, target, name)
+                tensors[name] = QUANTIZERS[quantize].encode(name, tensor, target.output_axis)
         tensors |= {name: tensors[source] for name, source in self.tied.items()}
-        return replace(self, dtype=dtype or self.dtype, quantize=quantize, tensors=tensors)
+        dtype = dtype or self.dtype
+        return replace(self, dtype=dtype, quantize=quantize, tensors=tensors, spare={})
+
+    def decoded(self, dtype: str | None) -> "Prepared":
+        """With no codes left."""
+        tensors = {n: self._as_floats(n, t, t, dtype) for n, t in self.tensors.items()}
+        dtype = dtype or self.dtype
+        return replace(self, dtype=dtype, quantize=None, tensors=tensors, spare={})
+
+    def _as_floats(
+        self, name: str, tensor: Tensor, original: Tensor | None, dtype: str | None
+    ) -> Tensor:
+        never_rounded = self.blueprint.never_rounded.get(dtype or "")
+        if original is None or (dtype is None and isinstance(original, Encoded)):
+            dtype = dtype or self.dtype
+        elif dtype is None or (never_rounded and re.search(never_rounded, name)):
+            dtype = original.dtype
+        return cast(tensor.decoded() if isinstance(tensor, Encoded) else tensor, dtype, name)
 
     def contents(self) -> Contents:
-        stored = {}
-        for name, tensor in self.tensors.items():
-            if name not in self.tied:
-                weight, members = self.blueprint.weights.get(name), members_of(tensor)
-                axes = weight.axes if weight else tensor.shape
-                for suffix, own in encoding_for(weight, self.quantize).member_axes(axes).items():
-                    stored[Item(name + suffix, members[suffix].dtype, own)] = members[suffix]
-        config = _refreshed(self.config, NAMES[self.dtype], top=True)
-        least = 1 if was_understood(self.config, self.blueprint) else 2
-        return Contents(config, self.blueprint, self.dtype, self.quantize, stored, self.tied, least)
+        encodings, stored = self.encodings, dict[Item, Tensor]()
+        blueprint, spare_of = aligned(self.blueprint, encodings), defaultdict(list)
+        for name in self.spare:
+            spare_of[name.rpartition(".")[0]].append(name)
 
-    def precision_notes(self) -> list[str]:
-        if not (self.quantize and Role.EXPERTS in self.blueprint.roles.values()):
-            return []
-        return [
-            f"{self.quantize} covers attention, dense MLPs and shared experts. The routed experts, "
-            f"most of this model, are not quantized: they stay {NAMES[self.dtype]}."
-        ]
+        def add_spare(names: Iterable[str]) -> None:
+            for name in names:
+                stored[Item(name, self.spare[name].dtype, self.spare[name].shape)] = self.spare[
+                    name
+                ]
+
+        for name, tensor in self.tensors.items():
+            weight = blueprint.weights.get(name)
+            axes = weight.axes if weight else tensor.shape
+            if isinstance(tensor, Encoded) and name in encodings:
+                members = tensor.encoding.names(name), tensor.encoding.members, tensor.members
+                for own, member, values in zip(*members, strict=True):
+                    stored[Item(own, values.dtype, member.follow(axes))] = values
+            elif name not in self.tied:
+                stored[Item(name, tensor.dtype, axes)] = tensor
+            add_spare(spare_of.pop(name.rpartition(".")[0], ()))
+        add_spare(chain(*spare_of.values()))
+        config = self.config if self.has_source_codes else without_settings(self.config)
+        config = _refreshed(config, NAMES[self.dtype], top=True)
+        is_old = self.quantize == "int8" and not any(is_routed(blueprint, n) for n in encodings)
+        least = 1 if (is_old or not encodings) and was_understood(self.config, blueprint) else 2
+        return Contents(
+            config, blueprint, self.dtype, self.quantize, stored, self.tied, encodings, least
+        )
+
+
+def in_source_shapes(contents: Contents) -> Contents:
+    """For an ordinary checkpoint, in which codes are shaped as their own format has them."""
+    tails = {e.names(name)[0]: e.tail for name, e in contents.encodings.items() if e.tail}
+    tensors = {}
+    for item, tensor in contents.tensors.items():
+        if tail := tails.get(item.name):
+            tensor = reshaped(tensor, (*item.shape[:-1], item.shape[-1] // tail, tail))
+            item = item._replace(axes=tensor.shape)
+        tensors[item] = tensor
+    return replace(contents, tensors=tensors)
 
 
 def _refreshed(config: dict[str, Any], dtype: str, top: bool) -> dict[str, Any]:
     """Less what no longer describes the weights."""
-    stale = ("quantization_config", "compression_config", "transformers_weights", "torch_dtype")
-    kept = {key: value for key, value in config.items() if key not in stale}
+    kept = {
+        key: value
+        for key, value in config.items()
+        if key not in ("transformers_weights", "torch_dtype")
+    }
     if top or "dtype" in config or "torch_dtype" in config:
         kept["dtype"] = dtype
     if "torch_dtype" in config:  # for transformers 4, which the kernel layout needs
         kept["torch_dtype"] = dtype
-    for key in ("text_config", "vision_config"):
+    for key in ("text_config", "vision_config", "audio_config"):
         if top and isinstance(kept.get(key), dict):
             kept[key] = _refreshed(kept[key], dtype, top=False)
     return kept

@@ -13,14 +13,15 @@ from shardprep.base.dtypes import NAMES, parse_dtype
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.checkpoints.checkpoint import read_config
+from shardprep.encodings.settings import without_settings
 from shardprep.layouts.deepspeed import DEEPSPEED_JSON, RECEIVER
 from shardprep.runtime.loading.rank_files import find_rank_files
 from shardprep.runtime.loading.reader import Reader
 from shardprep.runtime.loading.receiver import INJECTION_POLICY, Receiver
 from shardprep.runtime.loading.room import check_room
-from shardprep.runtime.loading.slots import TORCH_TYPES, make_slots
+from shardprep.runtime.loading.slots import TORCH_TYPES, dtypes_of, make_slots
 from shardprep.runtime.lockstep.replica import keep_in_step
-from shardprep.runtime.model.linear import encode_linears
+from shardprep.runtime.model.packing import Packing
 from shardprep.runtime.model.skeleton import build_skeleton
 from shardprep.runtime.model.surgery import cut_model, model_options
 from shardprep.runtime.ranks.memory import free_memory
@@ -51,11 +52,12 @@ class Shards:
         token: str | bool | None = None,
         cache_dir: StrPath | None = None,
         attn_implementation: str | None = None,
+        round_activations: bool = False,
     ) -> None:
         wanted = None if dtype is None else parse_dtype(dtype)
         self._world, device = join()
         self._files = find_rank_files(self._world, path, revision, token, cache_dir)
-        self._attn_implementation = attn_implementation
+        self._attn_implementation, self._rounds = attn_implementation, round_activations
         tp = self._files.manifest.plan.tp
         self._group = self._world.group(tp, device)
         self._dtype = self._agree_on_dtype(wanted)
@@ -98,19 +100,22 @@ class Shards:
         files, manifest = self._files, self._files.manifest
         with self._world.together():  # before any rank has taken memory that they share
             config, free = read_config(files.folder), free_memory(self.device)
-            blueprint = families.describe(config)
+            packing = Packing(manifest, families.describe(config), self.rank, self._rounds)
+            blueprint, logical = packing.blueprint, packing.logical()
         with self._world.together():
             if reader:
                 reader.start(blueprint, self._dtype, free)
-            options = model_options(blueprint, manifest)
+            options = model_options(blueprint, logical)
             if self._attn_implementation:
                 options["attn_implementation"] = self._attn_implementation
-            model = build_skeleton(files.folder.path, config, blueprint, self._dtype, options)
-            cut_model(model, blueprint, manifest, self._group, self.device)
-            encode_linears(model, blueprint, manifest.quantize)
-            slots = make_slots(model, blueprint, manifest, self.rank, self.device)
-            check_room(slots, blueprint, manifest, free, self.device)
-        receiver = Receiver(model, slots, files, self._world, self.device)
+            model = build_skeleton(
+                files.folder.path, without_settings(config), blueprint, self._dtype, options
+            )
+            cut_model(model, blueprint, logical, self._group, self.device)
+            packing.empty(model, dtypes_of(model))
+            slots = make_slots(model, packing, manifest, self.rank, self.device)
+            check_room(slots, packing, manifest, free, self.device)
+        receiver = Receiver(model, slots, packing, files, self._world, self.device)
         keep_in_step(model, blueprint, self._group, self.device, receiver.require_loaded)
         model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
         return model
@@ -141,6 +146,7 @@ def load(
     cache_dir: StrPath | None = None,
     attn_implementation: str | None = None,
     verify: bool = False,
+    round_activations: bool = False,
 ) -> Any:
     """Load this rank's share and return DeepSpeed's `InferenceEngine`. Call it on every rank.
 
@@ -153,6 +159,7 @@ def load(
         token=token,
         cache_dir=cache_dir,
         attn_implementation=attn_implementation,
+        round_activations=round_activations,
     )
     return engine_of(shards, verify)
 

@@ -1,12 +1,16 @@
 """shardprep.json: written last, so a folder that has one is whole."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import msgspec
 
 from shardprep.base.checksums import file_checksum
 from shardprep.base.dtypes import NAMES
 from shardprep.base.version import VERSION
+from shardprep.encodings.encoding import Encoding, encoding_names
 from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import PartFile, ShardLayout
 from shardprep.shards.history import History
@@ -38,6 +42,7 @@ class Manifest:
     dtype: str
     quantize: str | None
     tied: dict[str, str]
+    encodings: dict[str, Encoding]  # by logical weight. Format 1 leaves them to `quantize`
     history: History
     least_format: int  # that its model needs
     checksums: tuple[str, ...] = ()  # by entry
@@ -62,6 +67,15 @@ class Manifest:
         is_simple = all(map(is_format_1_file, others)) and len(self.history.adapters) < 2
         return max(self.least_format, 1 if is_simple else 2)
 
+    @property
+    def encoding_names(self) -> list[str]:
+        return encoding_names(self.encodings) or ([self.quantize] if self.quantize else [])
+
+    @property
+    def may_have_coded_experts(self) -> bool:
+        """Not if release 0.1 quantized it, whatever reshards followed."""
+        return not self.quantize or any(".experts." in name for name in self.encodings)
+
     def part_files(self, rank: int) -> list[PartFile]:
         return [self.layout.part_file(self.plan, rank, i) for i in range(len(self.plan.parts))]
 
@@ -69,6 +83,15 @@ class Manifest:
         whole = replace(self, checksums=receipt.checksums, files=receipt.files, recipe=recipe)
         lines = (f"{json.dumps(k)}: {_one_per_line(v)},\n" for k, v in whole._fields().items())
         return seal(("{\n" + "".join(lines)).encode())
+
+    def _encoding_fields(self) -> list[dict[str, Any]]:
+        users = defaultdict(list)
+        for name, encoding in self.encodings.items():
+            users[encoding].append(name)
+        return [
+            {"encoding": msgspec.to_builtins(encoding), "weights": names}
+            for encoding, names in users.items()
+        ]
 
     def _fields(self) -> dict[str, Any]:
         plan, history = self.plan, self.history
@@ -97,6 +120,7 @@ class Manifest:
             "recipe": self.recipe,
             "tied": self.tied,
             "files": self.files,
+            **({"encodings": self._encoding_fields()} if self.least_format > 1 else {}),
             "cuts": [vars(cut) for cut in cuts],
             "tensors": tensors,
         }

@@ -5,19 +5,19 @@ from itertools import groupby
 import msgspec
 
 from shardprep.base import limits
-from shardprep.base.dtypes import CODES, FLOATS
+from shardprep.base.dtypes import CODES, WIDTH
 from shardprep.base.errors import ShardprepError
 from shardprep.base.file_names import JOURNAL, MANIFEST
 from shardprep.base.json_files import parse_object
 from shardprep.base.version import VERSION
-from shardprep.encodings import QUANTIZERS
+from shardprep.encodings.quantizing import QUANTIZERS
 from shardprep.geometry.cuts import Cut, Shape, is_shape
 from shardprep.geometry.plan import Entry, Plan
 from shardprep.layouts import SHARD_LAYOUTS
 from shardprep.shards.history import LICENCE_KEYS, History, Step
 from shardprep.shards.manifest import FORMAT, FileRecord, Manifest, is_sealed
 from shardprep.shards.schema import CutFields, ManifestFields, OriginFields, StepFields
-from shardprep.shards.side_files import is_format_1_file, is_pipeline_file
+from shardprep.shards.side_files import is_format_1_file, is_format_2_file
 from shardprep.storage.files import damaged
 from shardprep.storage.location import Location, Origin, is_inside
 
@@ -62,6 +62,7 @@ def _manifest(fields: ManifestFields) -> Manifest:
         CODES[fields.dtype],
         fields.quantize,
         fields.tied,
+        {name: group.encoding for group in fields.encodings for name in group.weights},
         _history(fields),
         fields.format,
         tuple(tensor.checksum for tensor in fields.tensors.values()),
@@ -71,9 +72,21 @@ def _manifest(fields: ManifestFields) -> Manifest:
     _require(fields.tp * len(manifest.plan.parts) < len(fields.files), "too few files")
     _require(manifest.own_files <= fields.files.keys(), "a file is not listed")
     for name in fields.files.keys() - manifest.own_files:
-        known = is_inside(name) and (is_format_1_file(name) or is_pipeline_file(name))
+        known = is_inside(name) and (is_format_1_file(name) or is_format_2_file(name))
         _require(known, f"the file name {name!r}")
-    _require(all(source in fields.tensors for source in fields.tied.values()), "tied")
+    _require(
+        all(
+            source in fields.tensors or source in manifest.encodings
+            for source in fields.tied.values()
+        ),
+        "tied",
+    )
+    for group in fields.encodings:
+        _require(group.encoding.is_sound(), "an encoding")
+        expected = [(m.dtype, m.follow(group.encoding.shape)) for m in group.encoding.members]
+        for name in group.weights:
+            found = map(fields.tensors.__getitem__, group.encoding.names(name))
+            _require([(tensor.dtype, tensor.shape) for tensor in found] == expected, name)
     quantizers = {fields.quantize, *(step.quantize for step in manifest.history.steps)}
     _require(quantizers <= {None, *QUANTIZERS}, "quantize")
     return manifest
@@ -100,7 +113,7 @@ def _plan(fields: ManifestFields) -> Plan:
         cut = None if tensor.cut is None else cuts[tensor.cut]
         entries.append(Entry(name, tensor.dtype, tensor.shape, cut))
     for dtype, shape, cut in {entry[1:] for entry in entries}:
-        _require(dtype in (*FLOATS, "I8") and is_shape(shape), "a tensor's type or shape")
+        _require(dtype in WIDTH and is_shape(shape), "a tensor's type or shape")
         _require(cut is None or _covers(cut, shape), "a cut does not cover its tensor")
     parts: list[range] = []
     for part, tensors in groupby(tensor.part for tensor in fields.tensors.values()):

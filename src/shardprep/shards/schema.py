@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from shardprep.base import limits
+from shardprep.encodings.encoding import Encoding
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Checksum = Annotated[str, Meta(pattern=r"^[0-9a-f]{16,64}\Z")]
@@ -36,6 +37,11 @@ class TensorFields(Struct, array_like=True, forbid_unknown_fields=True, gc=False
     checksum: Checksum
 
 
+class EncodingFields(Struct):
+    encoding: Encoding
+    weights: list[str]
+
+
 class ManifestFields(Struct):
     format: Annotated[int, Meta(ge=1)]
     layout: str
@@ -52,3 +58,4 @@ class ManifestFields(Struct):
     cuts: list[CutFields]
     tensors: Annotated[dict[str, TensorFields], Meta(min_length=1, max_length=limits.TENSORS)]
     steps: list[StepFields] | None = None  # release 0.1 recorded only their sum
+    encodings: list[EncodingFields] = []

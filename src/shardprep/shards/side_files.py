@@ -5,6 +5,7 @@ from collections.abc import Container
 from fnmatch import fnmatch
 
 from shardprep.base.file_names import LEGAL_FILE
+from shardprep.encodings.settings import SETTINGS_FILES
 
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model", "tekken.json", "spiece.model"),
@@ -41,6 +42,10 @@ def is_format_1_file(name: str) -> bool:
 
 def is_pipeline_file(name: str) -> bool:
     return _is_at_top(name, _PIPELINE) or bool(_MODULE_FILE.fullmatch(name))
+
+
+def is_format_2_file(name: str) -> bool:
+    return is_pipeline_file(name) or name in SETTINGS_FILES
 
 
 def has_tokenizer(names: Container[str]) -> bool:

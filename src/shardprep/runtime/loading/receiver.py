@@ -20,6 +20,7 @@ from shardprep.layouts.layout import digest_name
 from shardprep.runtime.loading.collector import skip_deepspeeds_collections
 from shardprep.runtime.loading.rank_files import RankFiles
 from shardprep.runtime.loading.slots import Slot, share_bytes
+from shardprep.runtime.model.packing import Packing
 from shardprep.runtime.model.skeleton import computed_buffers
 from shardprep.runtime.ranks.world import World
 from shardprep.runtime.transfer.copying import copy_bytes
@@ -68,11 +69,17 @@ def _alibi_restorer(body: nn.Module) -> Callable[[], None]:
 
 class Receiver(nn.Module):
     def __init__(
-        self, model: Any, slots: list[Slot], files: RankFiles, world: World, device: torch.device
+        self,
+        model: Any,
+        slots: list[Slot],
+        packing: Packing,
+        files: RankFiles,
+        world: World,
+        device: torch.device,
     ) -> None:
         super().__init__()
         self.slots, self._world, self._device = slots, world, device
-        self._dtype = model.config.dtype
+        self._dtype, self._packing = model.config.dtype, packing
         self._computed = computed_buffers(model)  # as they are before DeepSpeed rounds them
         self._restore_alibi = _alibi_restorer(model.base_model)
         self._transfer: Transfer | None = None
@@ -89,8 +96,9 @@ class Receiver(nn.Module):
         buffers: dict[str, Any] = self._buffers
         buffers.update({name: _Inlet(receive) for name, receive in inlets.items()})
         self._non_persistent_buffers_set.update(inlets)
-        for home in {slot.home for slot in slots}:
+        for home in {slot.home for slot in slots if slot.home.owners}:
             home.hold_place()
+        packing.hold_places(device)
         model.add_module(RECEIVER, self)  # last, so that `_apply` reaches it last
         model.register_forward_pre_hook(lambda *_: self.require_loaded())
 
@@ -165,8 +173,10 @@ class Receiver(nn.Module):
                 raise self._problem
             if self._awaited:
                 raise ShardprepError(f"{some_of(self._awaited)} never arrived. {HOW_TO_LOAD}")
-            for home in {slot.home for slot in self.slots}:
+            for home in {slot.home for slot in self.slots if slot.home.owners}:
                 home.install()
+            loose = {slot.name: slot.home for slot in self.slots if not slot.home.owners}
+            self._packing.fill(lambda name: loose[name].take())
             for module, name, buffer in self._computed:
                 module._buffers[name] = buffer.to(self._device)
             self._restore_alibi()

@@ -6,10 +6,10 @@ import torch
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.sizes import format_size
-from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.axes import Axes
 from shardprep.geometry.plan import rank_bytes
 from shardprep.runtime.loading.slots import TORCH_TYPES, Slot, share_bytes
+from shardprep.runtime.model.packing import Packing
 from shardprep.runtime.ranks.launch import local_size
 from shardprep.runtime.ranks.memory import OVERRIDE, spare_bytes
 from shardprep.shards.manifest import Manifest
@@ -19,7 +19,7 @@ _IF_WRONG = f"If more than that is free, say how much, as in {OVERRIDE}=80GB."
 
 def check_room(
     slots: list[Slot],
-    blueprint: Blueprint,
+    packing: Packing,
     manifest: Manifest,
     free: int | None,
     device: torch.device,
@@ -32,21 +32,22 @@ def check_room(
         raise ShardprepError(
             f"On the CPU this machine's {ranks} ranks need {format_size(share * ranks)}, and "
             f"{format_size(free)} of memory is free. Use GPUs, a machine with more memory, "
-            f"or smaller shards (--dtype bfloat16, --quantize int8). {_IF_WRONG}"
+            f"or smaller shards (`shardprep plan` sizes --dtype and --quantize). {_IF_WRONG}"
         )
     raise ShardprepError(
         f"This rank's weights take {format_size(share)}, and {device} has "
-        f"{format_size(free)} free. {_larger_tp(slots, blueprint, manifest, free)} {_IF_WRONG}"
+        f"{format_size(free)} free. {_larger_tp(slots, packing, manifest, free)} {_IF_WRONG}"
     )
 
 
-def _larger_tp(slots: list[Slot], blueprint: Blueprint, manifest: Manifest, free: int) -> str:
+def _larger_tp(slots: list[Slot], packing: Packing, manifest: Manifest, free: int) -> str:
     codes = {dtype: code for code, dtype in TORCH_TYPES.items()}
     kinds: Counter[tuple[str, Axes]] = Counter()
     for slot, entry in zip(slots, manifest.plan.entries, strict=True):
-        weight = blueprint.weights.get(entry.name)
-        kinds[codes[slot.home.dtype], weight.axes if weight else entry.shape] += 1
-    for tp in range(manifest.plan.tp + 1, blueprint.largest_tp + 1):
+        weight = packing.blueprint.weights.get(entry.name)
+        axes = packing.member_axes.get(entry.name) or (weight.axes if weight else entry.shape)
+        kinds[codes[slot.home.dtype], axes] += 1
+    for tp in range(manifest.plan.tp + 1, packing.blueprint.largest_tp + 1):
         if max(rank_bytes(kinds, tp)) <= 0.9 * free:
             return f"tp={tp} would fit: reshard with `shardprep split --model <shards> --tp {tp}`."
-    return "No tp would fit. Free the GPU's memory, or split with --quantize int8."
+    return "No tp would fit. Free the GPU's memory, or ask `shardprep plan` what else would."

@@ -1,6 +1,7 @@
 """A slot for each tensor in a rank's files, and the model tensor that it lands in."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -11,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from shardprep.base.dtypes import FLOATS
 from shardprep.base.errors import some_of
-from shardprep.families.blueprint import Blueprint, Stack
+from shardprep.families.blueprint import Stack
 from shardprep.geometry.cuts import Shape
+from shardprep.runtime.model.packing import Packing
 from shardprep.runtime.model.surgery import mismatch
 from shardprep.shards.manifest import Manifest
 
@@ -21,13 +23,19 @@ TORCH_TYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
     "I8": torch.int8,
+    "U8": torch.uint8,
 }
 
 
 @dataclass(eq=False)
 class Home:
-    """One tensor of the rank's model. A tied weight has several owners."""
+    """One tensor of the rank's model. A tied weight has several owners, and a member none."""
 
     shape: Shape
     dtype: torch.dtype
@@ -53,8 +61,12 @@ class Home:
         """Empty but not meta: DeepSpeed wipes a model whose first parameter is on that device."""
         self._assign(torch.empty(0, dtype=self.dtype, device=self.device))
 
-    def install(self) -> None:
+    def take(self) -> Tensor:
         tensor, self._tensor = self.tensor().to(self.dtype), None
+        return tensor
+
+    def install(self) -> None:
+        tensor = self.take()
         self._assign(tensor.zero_() if self.zeroed else tensor)
 
     def _assign(self, tensor: Tensor) -> None:
@@ -91,11 +103,11 @@ def share_bytes(slots: list[Slot]) -> int:
 
 
 def make_slots(
-    model: Any, blueprint: Blueprint, manifest: Manifest, rank: int, device: torch.device
+    model: Any, packing: Packing, manifest: Manifest, rank: int, device: torch.device
 ) -> list[Slot]:
     """By entry. The files and the skeleton must agree on every tensor's name and whole shape."""
+    blueprint, dtype_of = packing.blueprint, dtypes_of(model)
     expected = {blueprint.bare(name): (name, meta) for name, meta in model.state_dict().items()}
-    float32 = _kept_in_float32(model)
     homes: dict[str, Home] = {}
     slots = []
 
@@ -106,10 +118,13 @@ def make_slots(
         return model.get_submodule(path), attribute
 
     for entry in manifest.plan.entries:
+        share, stored = entry.pieces(manifest.plan.tp).shapes[rank], TORCH_TYPES[entry.dtype]
+        if entry.name in packing.loose:
+            slots.append(Slot(entry.name, stored, share, Home(share, stored, device), None))
+            continue
         weight = blueprint.weights.get(entry.name)
         stack = weight.stack if weight else None
         key = blueprint.bare(stack.name if stack else entry.name)
-        share = entry.pieces(manifest.plan.tp).shapes[rank]
         if key not in homes:
             owners, (name, meta) = [owner(key)], expected[key]
             whole, local = entry.shape, share
@@ -118,24 +133,26 @@ def make_slots(
                 whole, local = ((stack.experts, per_expert * s[0], *s[1:]) for s in (whole, local))
             if whole != meta.shape:
                 raise mismatch(f"{entry.name} is {list(whole)}, not {list(meta.shape)}")
-            dtype = torch.float32 if float32 and re.search(float32, name) else meta.dtype
-            dtype = dtype if entry.dtype in FLOATS else TORCH_TYPES[entry.dtype]
+            dtype = dtype_of(name) if meta.dtype == model.config.dtype else meta.dtype
+            dtype = dtype if entry.dtype in FLOATS else stored
             zeroed = bool(rank and weight and weight.added_once)
             homes[key] = Home(local, dtype, device, owners, zeroed)
-        slots.append(Slot(entry.name, TORCH_TYPES[entry.dtype], share, homes[key], stack))
+        slots.append(Slot(entry.name, stored, share, homes[key], stack))
     for name, source in manifest.tied.items():
-        homes[blueprint.bare(source)].owners.append(owner(blueprint.bare(name)))
+        if home := homes.get(blueprint.bare(source)):  # else it is encoded
+            home.owners.append(owner(blueprint.bare(name)))
     if missing := sorted(expected.keys() - homes.keys() - set(map(blueprint.bare, manifest.tied))):
         raise mismatch(f"they lack {some_of(missing)}")
     return slots
 
 
-def _kept_in_float32(model: Any) -> str:
-    """A pattern for the names that `from_pretrained` would not round."""
+def dtypes_of(model: Any) -> Callable[[str], torch.dtype]:
+    """By name, the type of a float tensor: `from_pretrained` does not round all of them."""
     dtype = model.config.dtype
     names: list[str] = []
     if dtype == torch.float16:
         names += model._keep_in_fp32_modules or ()
     if dtype in (torch.float16, torch.bfloat16):
         names += model._keep_in_fp32_modules_strict or ()
-    return "|".join(name.replace("*", ".*") for name in names)
+    kept = re.compile("|".join(name.replace("*", ".*") for name in names) or "(?!)")
+    return lambda name: torch.float32 if kept.search(name) else dtype

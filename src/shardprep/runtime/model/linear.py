@@ -1,17 +1,42 @@
 """Linear layers that hold one rank's share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
-from shardprep.encodings import encoding_for
-from shardprep.encodings.encoding import Writable
-from shardprep.families.blueprint import Blueprint, Weight
-from shardprep.geometry.axes import shape_of
+from shardprep.runtime.kernels.linear import PackedLinear
+from shardprep.runtime.kernels.plain import dequantize
+from shardprep.runtime.kernels.weight import PackedWeight
 from shardprep.runtime.model.layers import from_all_ranks, summed
 from shardprep.runtime.ranks.world import Group
+
+
+class _Widened(Tensor):
+    """Stands for a packed weight where a model reads it. Its values are made on each use."""
+
+    values_of: Callable[[], Tensor]
+
+    def __new__(cls, packed: PackedLinear, dtype: torch.dtype, transposed: bool) -> "_Widened":
+        def values() -> Tensor:
+            matrix = dequantize(packed.stack.packed, dtype)[0]
+            return matrix.T if transposed else matrix
+
+        shape = (packed.out_features, packed.in_features)[:: -1 if transposed else 1]
+        device = packed.stack.packed.codes.device
+        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        weight.values_of = values
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, lambda weight: weight.values_of(), (args, kwargs or {}))
+        return operation(*args, **kwargs)
 
 
 class ShardLinear(nn.Module):
@@ -25,12 +50,24 @@ class ShardLinear(nn.Module):
         self.register_parameter("weight", original.weight)
         self.register_parameter("bias", original.bias)
         self._transposed, self._sum_over = transposed, sum_over
+        self.packed: PackedLinear | None = None
 
-    def product(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+    def pack(self, weight: PackedWeight, dtype: torch.dtype, round_activations: bool) -> None:
+        self.packed = PackedLinear(
+            weight, None if self._sum_over else self.bias, round_activations=round_activations
+        )
+        del self.weight
+        self.weight = _Widened(self.packed, dtype, self._transposed)
+
+    def _product(self, inputs: Tensor) -> Tensor:
+        if self.packed is not None:
+            outputs: Tensor = self.packed(inputs)
+            return outputs
+        bias = None if self._sum_over else self.bias
         return functional.linear(inputs, self.weight.T if self._transposed else self.weight, bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.product(inputs, None if self._sum_over else self.bias)
+        outputs = self._product(inputs)
         if self._sum_over:
             outputs = summed(outputs, self._sum_over)
             if self.bias is not None:
@@ -55,26 +92,3 @@ class VocabularyHead(ShardLinear):
         shares = self._group.collectives.gather(logits.detach().contiguous())
         whole = torch.cat([s[..., :n] for s, n in zip(shares, self._counts, strict=True)], dim=-1)
         return from_all_ranks(whole, logits)
-
-
-def encode_linears(model: Any, blueprint: Blueprint, quantize: str | None) -> None:
-    paths = {blueprint.bare(f"{path}."): path for path, _ in model.named_modules()}
-    for name, weight in blueprint.weights.items():
-        encoding = encoding_for(weight, quantize)
-        if len(encoding.member_axes(weight.axes)) > 1:
-            path = paths[blueprint.bare(name.removesuffix("weight"))]
-            model.set_submodule(path, _EncodedLinear(model.get_submodule(path), weight, encoding))
-
-
-class _EncodedLinear(ShardLinear):
-    def __init__(self, original: Any, weight: Weight, encoding: Writable) -> None:
-        super().__init__(original, bool(weight.output_axis), getattr(original, "_sum_over", None))
-        self._members, self._encoding = encoding.member_axes(weight.axes), encoding
-        for suffix, axes in self._members.items():
-            member = nn.Parameter(original.weight.new_empty(shape_of(axes)))
-            self.register_parameter(f"weight{suffix}", member)
-
-    def product(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
-        weight = self._encoding.values({s: getattr(self, f"weight{s}") for s in self._members})
-        weight = weight.T if self._transposed else weight
-        return functional.linear(inputs.to(weight.dtype), weight, bias)

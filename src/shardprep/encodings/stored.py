@@ -1,0 +1,64 @@
+"""What the reader of each format is given, and how it builds its answer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardprep.encodings.encoding import Along, Member, MemberRole, Target
+from shardprep.encodings.settings import Settings
+from shardprep.geometry.cuts import Shape
+
+
+class Found(NamedTuple):
+    """The tensors that stand for one weight, by suffix: their types and shapes."""
+
+    target: Target
+    tensors: tuple[tuple[str, str, Shape], ...]
+    settings: Settings
+    shuffled: bool  # whether its inputs are assigned to groups out of order
+
+    def first(self, *suffixes: str) -> str | None:
+        present = [suffix for suffix, _, _ in self.tensors]
+        return next((suffix for suffix in suffixes if suffix in present), None)
+
+    def dtype(self, suffix: str) -> str:
+        return self._entry(suffix)[1]
+
+    def shape(self, suffix: str) -> Shape:
+        return self._entry(suffix)[2]
+
+    def member(
+        self, role: MemberRole, suffix: str, *axes: Along | int, types: Sequence[str]
+    ) -> Member:
+        member, (_, dtype, shape) = (
+            Member(role, suffix, self.dtype(suffix), axes),
+            self._entry(suffix),
+        )
+        if dtype not in types:
+            raise Misfit(suffix, f"is stored as {dtype}, where {' or '.join(types)} is expected")
+        if shape != (expected := member.follow(self.target.shape)):
+            raise Misfit(suffix, f"has shape {list(shape)}, where {list(expected)} would fit")
+        return member
+
+    def groups(self, suffix: str) -> list[Member]:
+        """The index of each input's group, if that is stored. In order, it says nothing new."""
+        if not self.first(suffix):
+            return []
+        role: MemberRole = "groups" if self.shuffled else "spare"
+        return [self.member(role, suffix, Along(self.target.input_axis), types=("I32", "I64"))]
+
+    def _entry(self, suffix: str) -> tuple[str, str, Shape]:
+        for entry in self.tensors:
+            if entry[0] == suffix:
+                return entry
+        raise Misfit(suffix, "is missing")
+
+
+class Misfit(Exception):
+    """Its arguments are a member's suffix and what is wrong with it."""
+
+
+def matrix_of(found: Found, suffix: str) -> tuple[int, int]:
+    shape = found.shape(suffix)
+    if len(shape) != len(found.target.shape) or 0 in shape:
+        raise Misfit(suffix, f"has shape {list(shape)}, which does not fit its weight")
+    return shape[-2], shape[-1]
