@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import shardprep
+from support.flips import these_or_all
 from support.models import (
     logits_of,
     plain_model,
@@ -24,6 +25,10 @@ from support.quantized import LINEARS
 from support.ranks import ROUTES, load_engine
 from support.tiny_configs import TINY_CONFIGS
 
+ONE_OF_EACH_BUILD = [
+*("llama_mqa", "opt350", "phi3", "gpt2", "bloom", "falcon40", "t5_gated", "olmo2", "gemma3"),
+*("mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "llama4_text", "qwen3_5_moe"),
+]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -37,7 +42,7 @@ def int8_outputs(route, shards, **options):
     )
 
 
-@pytest.mark.parametrize("name", TINY_CONFIGS)
+@pytest.mark.parametrize("name", these_or_all(ONE_OF_EACH_BUILD, TINY_CONFIGS))
 def test_every_family(name, ranks, tiny, tiny_shards, tmp_path):
     """Exactly the model with rounded weights, which is close to the original."""
     shards = tiny_shards(name, 2, quantize="int8")

@@ -93,10 +93,13 @@ def plan(
     prepared = found.model.tie(rows=2).in_precision(cast_to, quantize)
     largest = prepared.blueprint.largest_tp
     if tp is not None:
-        check_tp(tp, largest)
+        check_tp(tp)
+        prepared.blueprint.check_tp(tp)
     sizing = _Sizing.of(prepared)
     options = sizing.options(tp, gpus, gpu_bytes)
-    kinds = _kinds_of(prepared.contents().tensors if tp else ())
+    items = prepared.contents().tensors if tp else {}
+    kinds = Counter(item._replace(name=_kind_name(item.name)) for item in items)
+    examples = {_kind_name(item.name): item.name for item in items}
     best = _recommend(options)
     return Report(
         model=source.label,
@@ -113,7 +116,7 @@ def plan(
         cures=_cures(prepared, tp, gpus, gpu_bytes) if gpus and gpu_bytes and not best else [],
         options=options,
         tensors=_tensor_kinds(kinds, tp) if tp else [],
-        copied=_copied(kinds, tp, prepared.blueprint) if tp else [],
+        copied=_copied(kinds, examples, tp, prepared.blueprint) if tp else [],
         notes=found.notes,
     )
 
@@ -204,16 +207,17 @@ def _recommend(options: list[Option]) -> int | None:
     return max(fitting, key=merit)["tp"] if fitting else None
 
 
-def _kinds_of(items: Iterable[Item]) -> Counter[Item]:
-    return Counter(item._replace(name=re.sub(r"\.\d+(?=\.)", ".*", item.name)) for item in items)
+def _kind_name(name: str) -> str:
+    return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
-def _copied(kinds: Counter[Item], tp: int, blueprint: Blueprint) -> list[Copied]:
+def _copied(kinds: Counter[Item], examples: dict[str, str], tp: int, blueprint: Blueprint) -> list[Copied]:
     rows = []
     for item, count in kinds.items():
         cut = cut_of(item.axes, tp)
         if extra := sum(pieces_of(item.shape, cut, tp).sizes) - prod(item.shape):
-            reason = "ranks share its heads or its groups" if cut else "every rank needs all of it"
+            reason = blueprint.copy_reason(examples[item.name])
+            reason = "ranks share its heads or groups" if cut else reason or "every rank reads it all"
             extra_bytes = count * extra * WIDTH[item.dtype]
             rows.append(Copied(name=item.name, extra_bytes=extra_bytes, reason=reason))
     return sorted(rows, key=lambda row: -row["extra_bytes"])

@@ -62,7 +62,7 @@ def split(
     source = read_source(location, bool(adapters), keep=not (cast_to or quantize))
     history = source.history or History(location.origin, read_licence(location))
     destination = destination or open_destination(f"{history.origin.short_name}-tp{tp}")
-    check_tp(tp, source.model.blueprint.largest_tp)
+    source.model.blueprint.check_tp(tp)
     experts = force or not (quantize and _has_float_experts(destination))
     prepared = source.model.changed(cast_to, quantize, adapters, experts)
     contents = chosen.arrange(prepared.contents(), tp)

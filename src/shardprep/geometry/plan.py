@@ -55,14 +55,9 @@ class Plan:
         return _rank_bytes(Counter(entry[1:] for entry in self.entries), self.tp)
 
 
-def check_tp(tp: int, largest: int | None = None) -> None:
+def check_tp(tp: int) -> None:
     if type(tp) is not int or tp < 1:
         raise UsageError(f"tp must be a whole number from 1, not {tp!r}.")
-    if largest and tp > largest:
-        raise ShardprepError(
-            f"tp={tp} is too many: each rank needs an attention head, and this model has "
-            f"{largest}. The largest tp is {largest}."
-        )
 
 
 def make_plan(items: Iterable[Item], tp: int, max_part_size: int) -> Plan:

@@ -111,6 +111,8 @@ class Prepared:
     def _as_floats(
         self, name: str, tensor: Tensor, original: Tensor | None, dtype: str | None
     ) -> Tensor:
+        if tensor.dtype not in FLOATS:  # a table of indices
+            return tensor
         never_rounded = self.blueprint.never_rounded.get(dtype or "")
         if original is None or (dtype is None and isinstance(original, Encoded)):
             dtype = dtype or self.dtype

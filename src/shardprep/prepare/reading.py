@@ -116,7 +116,7 @@ def read_source_or_config(location: Location, keep: bool = True) -> Source:
         for module in heads:
             blueprint.tied.pop(f"{module}.weight", None)
     tensors: dict[str, Tensor] = {
-        name: Described(dtype, shape_of(weight.axes), None)
+        name: Described("I64" if weight.holds_indices else dtype, shape_of(weight.axes), None)
         for name, weight in blueprint.weights.items()
         if name not in blueprint.tied
     }
@@ -133,7 +133,7 @@ def _matched(
     tensors = match(blueprint, stored, hint or advice_on_mismatch(config, blueprint, stored))
     elements: Counter[str] = Counter()
     for tensor in tensors.values():
-        if not isinstance(tensor, Encoded):
+        if tensor.dtype in FLOATS and not isinstance(tensor, Encoded):
             elements[tensor.dtype] += prod(tensor.shape)
     commonest = max(elements, key=lambda code: (elements[code], WIDTH[code]), default="F32")
     return Prepared(config, blueprint, commonest if commonest in NAMES else "F32", None, tensors)
