@@ -26,8 +26,8 @@ from support.ranks import ROUTES, load_engine
 from support.tiny_configs import TINY_CONFIGS
 
 ONE_OF_EACH_BUILD = [
-*("llama_mqa", "opt350", "phi3", "gpt2", "bloom", "falcon40", "t5_gated", "olmo2", "gemma3"),
-*("mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "llama4_text", "qwen3_5_moe"),
+    *("llama_mqa", "opt350", "phi3", "gpt2", "bloom", "falcon40", "t5_gated", "olmo2", "gemma3"),
+    *("mixtral", "qwen2_moe", "deepseek_v3", "gpt_oss", "llama4_text", "qwen3_5_moe"),
 ]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -1,15 +1,11 @@
 """Any tp up to the number of heads, whatever it divides."""
 
-import copy
-import json
 import random
 
 import numpy as np
 import pytest
-import torch
 
 import shardprep
-from shardprep import families
 from shardprep.geometry import cuts
 from shardprep.geometry.axes import (
     Even,
@@ -23,9 +19,7 @@ from shardprep.geometry.axes import (
 )
 from support.models import (
     assert_same_tensors,
-    auto_class,
     logits_of,
-    make_config,
     plain_model,
     rank_files,
     read_tensors,
@@ -34,7 +28,6 @@ from support.models import (
     tokens_of,
 )
 from support.ranks import ROUTES, outputs_of
-from support.tiny_configs import TINY_CONFIGS
 
 
 def test_heads_are_dealt_whole_with_one_group_size_on_a_rank():

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 from math import ceil, prod
 from typing import NamedTuple, TypedDict
 
@@ -211,13 +210,17 @@ def _kind_name(name: str) -> str:
     return re.sub(r"\.\d+(?=\.)", ".*", name)
 
 
-def _copied(kinds: Counter[Item], examples: dict[str, str], tp: int, blueprint: Blueprint) -> list[Copied]:
+def _copied(
+    kinds: Counter[Item], examples: dict[str, str], tp: int, blueprint: Blueprint
+) -> list[Copied]:
     rows = []
     for item, count in kinds.items():
         cut = cut_of(item.axes, tp)
         if extra := sum(pieces_of(item.shape, cut, tp).sizes) - prod(item.shape):
             reason = blueprint.copy_reason(examples[item.name])
-            reason = "ranks share its heads or groups" if cut else reason or "every rank reads it all"
+            reason = (
+                "ranks share its heads or groups" if cut else reason or "every rank reads it all"
+            )
             extra_bytes = count * extra * WIDTH[item.dtype]
             rows.append(Copied(name=item.name, extra_bytes=extra_bytes, reason=reason))
     return sorted(rows, key=lambda row: -row["extra_bytes"])

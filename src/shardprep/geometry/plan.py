@@ -8,7 +8,7 @@ from math import prod
 from typing import NamedTuple
 
 from shardprep.base.dtypes import WIDTH
-from shardprep.base.errors import ShardprepError, UsageError
+from shardprep.base.errors import UsageError
 from shardprep.geometry.axes import Axes, cut_of, shape_of
 from shardprep.geometry.cuts import Cut, Pieces, Shape, pieces_of
 

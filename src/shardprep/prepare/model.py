@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
-from shardprep.base.dtypes import NAMES
+from shardprep.base.dtypes import FLOATS, NAMES
 from shardprep.base.errors import UsageError
 from shardprep.encodings.alignment import aligned
 from shardprep.encodings.decoding import Encoded

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardprep import families
 from shardprep.base import limits
-from shardprep.base.dtypes import CODES, NAMES, WIDTH
+from shardprep.base.dtypes import CODES, FLOATS, NAMES, WIDTH
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import parse_object

@@ -13,6 +13,7 @@ from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import PartFile
 from shardprep.shards.manifest import FileRecord, Manifest
 from shardprep.storage.files import File, damaged
+from shardprep.storage.local.file import LocalFile
 from shardprep.storage.location import Location
 
 
@@ -29,11 +30,16 @@ def check_size(location: Location, name: str, size: int) -> File:
 
 
 def record_of(path: Path) -> FileRecord:
-    checksum = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while data := file.read(2**22):
+    return _record_of(LocalFile(path))
+
+
+def _record_of(file: File) -> FileRecord:
+    checksum, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(file.size, 2**22)))
+    with file.cursor(0, file.size) as cursor:
+        for start in range(0, file.size, 2**22):
+            cursor.read_at(start, data := buffer[: file.size - start])
             checksum.update(data)
-        return FileRecord(file.tell(), checksum.hexdigest())
+    return FileRecord(file.size, checksum.hexdigest())
 
 
 def check_whole_file(location: Location, manifest: Manifest, name: str) -> None:
