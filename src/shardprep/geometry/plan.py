@@ -12,6 +12,8 @@ from shardprep.base.errors import UsageError
 from shardprep.geometry.axes import Axes, cut_of, shape_of
 from shardprep.geometry.cuts import Cut, Pieces, Shape, pieces_of
 
+_MOST_IN_A_PART = 2**15  # tensors: a part's headers are held in memory while it is written
+
 
 class Item(NamedTuple):
     """A tensor to be written, whatever the tp."""
@@ -67,7 +69,7 @@ def make_plan(items: Iterable[Item], tp: int, max_part_size: int) -> Plan:
     for _, module in groupby(entries, lambda entry: entry.name.rpartition(".")[0]):
         sizes = [max(entry.pieces(tp).sizes) * WIDTH[entry.dtype] for entry in module]
         size = sum(sizes) + 256 * len(sizes)  # with room for their lines in the header
-        if filled and filled + size > max_part_size:
+        if filled and (filled + size > max_part_size or index - starts[-1] >= _MOST_IN_A_PART):
             starts.append(index)
             filled = 0
         index, filled = index + len(sizes), filled + size

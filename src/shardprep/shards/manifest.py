@@ -1,8 +1,11 @@
 """shardprep.json: written last, so a folder that has one is whole."""
 
+import io
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,6 +14,7 @@ from shardprep.base.checksums import file_checksum
 from shardprep.base.dtypes import NAMES
 from shardprep.base.version import VERSION
 from shardprep.encodings.encoding import Encoding, encoding_names
+from shardprep.geometry.cuts import Cut
 from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import PartFile, ShardLayout
 from shardprep.shards.history import History
@@ -81,8 +85,17 @@ class Manifest:
 
     def completed(self, receipt: Receipt, recipe: str) -> bytes:
         whole = replace(self, checksums=receipt.checksums, files=receipt.files, recipe=recipe)
-        lines = (f"{json.dumps(k)}: {_one_per_line(v)},\n" for k, v in whole._fields().items())
-        return seal(("{\n" + "".join(lines)).encode())
+        body = io.BytesIO()  # line by line, since there may be 500,000 tensors
+        body.write(b"{\n")
+        for key, value in whole._fields().items():
+            body.writelines(map(str.encode, chain([f'"{key}": '], _one_per_line(value), [",\n"])))
+        return seal(body.getvalue())
+
+    def _tensor_fields(self, cuts: dict[Cut, int]) -> Iterator[tuple[str, list[Any]]]:
+        for part, indices in enumerate(self.plan.parts):
+            for index in indices:
+                name, dtype, shape, cut = self.plan.entries[index]
+                yield name, [dtype, shape, cut and cuts[cut], part, self.checksums[index]]
 
     def _encoding_fields(self) -> list[dict[str, Any]]:
         users = defaultdict(list)
@@ -96,11 +109,6 @@ class Manifest:
     def _fields(self) -> dict[str, Any]:
         plan, history = self.plan, self.history
         cuts = {cut: i for i, cut in enumerate(dict.fromkeys(e.cut for e in plan.entries if e.cut))}
-        tensors = {}
-        for part, indices in enumerate(plan.parts):
-            for index in indices:
-                name, dtype, shape, cut = plan.entries[index]
-                tensors[name] = [dtype, shape, cut and cuts[cut], part, self.checksums[index]]
         adapters = list(map(vars, history.adapters))
         return {
             "format": self.format,
@@ -122,23 +130,29 @@ class Manifest:
             "files": self.files,
             **({"encodings": self._encoding_fields()} if self.least_format > 1 else {}),
             "cuts": [vars(cut) for cut in cuts],
-            "tensors": tensors,
+            "tensors": self._tensor_fields(cuts),
         }
 
 
 def seal(body: bytes) -> bytes:
     """The last field is a checksum of every byte before it."""
-    return body + _SEAL + file_checksum(body).encode() + b'"\n}\n'
+    return b"".join([body, _SEAL, file_checksum(body).encode(), b'"\n}\n'])
 
 
 def is_sealed(data: bytes) -> bool:
     return seal(data[: data.rfind(_SEAL)]) == data
 
 
-def _one_per_line(value: Any) -> str:
-    if value and isinstance(value, dict):
-        lines = (f"  {json.dumps(key)}: {json.dumps(item)}" for key, item in value.items())
-        return "{\n" + ",\n".join(lines) + "\n}"
-    if value and isinstance(value, list):
-        return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n]"
-    return json.dumps(value)
+def _one_per_line(value: Any) -> Iterator[str]:
+    """An iterator stands for a mapping's items."""
+    if value and isinstance(value, dict | Iterator):
+        pairs = value.items() if isinstance(value, dict) else value
+        brackets, lines = "{}", (f"{json.dumps(key)}: {json.dumps(item)}" for key, item in pairs)
+    elif value and isinstance(value, list):
+        brackets, lines = "[]", (json.dumps(item) for item in value)
+    else:
+        yield json.dumps(value)
+        return
+    yield f"{brackets[0]}\n  {next(lines)}"
+    yield from (f",\n  {line}" for line in lines)
+    yield f"\n{brackets[1]}"
