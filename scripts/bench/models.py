@@ -12,7 +12,9 @@ from shardprep import families
 from shardprep.geometry.axes import shape_of
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-_FILE_BYTES = 2 * 10**9
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+_FILE_BYTES, _FILE_TENSORS = 2 * 10**9, 2400
 
 
 def opt_13b(layers, **changes):
@@ -40,6 +42,15 @@ def gpt_oss_20b(layers):
     )
 
 
+def narrow_kimi_k2():
+    """Its 61 layers of 384 experts in NVFP4, so its 280,000 tensors, but tiny ones."""
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 128, "intermediate_size": 128}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "v_head_dim": 16}
+    latents = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "vocab_size": 1024}
+    experts = {"n_routed_experts": 384, "first_k_dense_replace": 1, "quantization_config": NVFP4}
+    return transformers.DeepseekV3Config(**sizes, **heads, **latents, **experts, dtype="float16")
+
+
 @cache
 def _noise():
     return (0.02 * torch.randn(2**24 + 43, generator=torch.Generator().manual_seed(0))).half()
@@ -49,7 +60,8 @@ def random_tensor(name, shape, index):
     """A rotation of one pool of noise: drawing billions of numbers would take minutes."""
     count, pool = math.prod(shape), _noise()
     start = index * 104729 % (len(pool) // 2)
-    values = pool[start:].repeat(-(-count // (len(pool) - start)))[:count].view(shape).clone()
+    run = pool[start : start + count]
+    values = run.repeat(-(-count // max(1, len(run))))[:count].view(shape).clone()
     return values + 1 if "norm.weight" in name else values
 
 
@@ -64,8 +76,35 @@ def as_mxfp4(name, tensor):
     if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
         return {name: tensor.bfloat16()}
     shape = (len(tensor), tensor.shape[2], tensor.shape[1] // 32)
-    blocks = tensor.view(torch.uint8).flatten()[: 16 * math.prod(shape)].view(*shape, 16).clone()
+    blocks = _noise_bytes(tensor, *shape, 16)
     return {f"{name}_blocks": blocks, f"{name}_scales": torch.full(shape, 120, dtype=torch.uint8)}
+
+
+def _noise_bytes(tensor, *shape):
+    return tensor.view(torch.uint8).flatten()[: math.prod(shape)].view(shape).clone()
+
+
+def as_awq(name, tensor):
+    if tensor.ndim < 2 or ".layers." not in name:
+        return {name: tensor}
+    (outputs, inputs), stem = tensor.shape, name.removesuffix("weight")
+    return {
+        f"{stem}qweight": _noise_bytes(tensor, inputs, outputs // 2).view(torch.int32),
+        f"{stem}qzeros": torch.full((inputs // 128, outputs // 8), 0x77777777, dtype=torch.int32),
+        f"{stem}scales": torch.full((inputs // 128, outputs), 2.0**-8, dtype=torch.float16),
+    }
+
+
+def as_nvfp4(name, tensor):
+    if tensor.ndim < 2 or not name.endswith(("_proj.weight", "fc1.weight", "fc2.weight")):
+        return {name: tensor}
+    outputs, inputs = tensor.shape
+    return {
+        name: _noise_bytes(tensor, outputs, inputs // 2),
+        f"{name}_scale": torch.ones(outputs, inputs // 16).to(torch.float8_e4m3fn),
+        f"{name}_scale_2": torch.tensor(2.0**-7),
+        name.replace(".weight", ".input_scale"): torch.tensor(1.0),
+    }
 
 
 def generate(folder, config, form="safetensors", encode=None):
@@ -75,7 +114,7 @@ def generate(folder, config, form="safetensors", encode=None):
     folder.mkdir(parents=True, exist_ok=True)
     blueprint = families.describe(config.to_dict())
     stem = "model" if form == "safetensors" else "pytorch_model"
-    weight_map, pending = {}, {}
+    weight_map, pending, size = {}, {}, 0
 
     def flush():
         name = f"{stem}-{len(set(weight_map.values())):05}.{form}"
@@ -89,12 +128,14 @@ def generate(folder, config, form="safetensors", encode=None):
     for index, (name, weight) in enumerate(blueprint.weights.items()):
         if name not in blueprint.tied:
             # DeepSpeed's own loader fails when a layer's weight and bias are in different files.
-            is_full = sum(tensor.nbytes for tensor in pending.values()) > _FILE_BYTES
+            is_full = size > _FILE_BYTES or len(pending) > _FILE_TENSORS
             if is_full and not name.endswith(".bias"):
                 flush()
+                size = 0
             tensor = random_tensor(name, shape_of(weight.axes), index)
             name = name if form == "safetensors" else name.removeprefix("model.")
-            pending.update(encode(name, tensor) if encode else {name: tensor})
+            pending.update(stored := encode(name, tensor) if encode else {name: tensor})
+            size += sum(tensor.nbytes for tensor in stored.values())
     flush()
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / f"{stem}.{form}.index.json").write_text(json.dumps(index))

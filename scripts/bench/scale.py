@@ -37,6 +37,15 @@ def main(options):
     print_table("plan, for every tp from 1 to 128", ["tensors", "seconds", "peak MB"], rows)
 
     rows = []
+    models.generate(folder, models.narrow_kimi_k2(), encode=models.as_nvfp4)
+    for command in (["plan"], ["split", "--output", output]):
+        seconds, memory = timed([*SHARDPREP, *command, "--model", folder, "--tp", 8])
+        rows.append([command[0], f"{seconds:.1f}", f"{memory:.0f}"])
+    print_table("280,000 tensors of NVFP4, tp=8", ["", "seconds", "peak MB"], rows)
+    shutil.rmtree(folder)
+    shutil.rmtree(output)
+
+    rows = []
     for layers in (3, options.layers or 40):
         models.generate(folder, models.opt_13b(layers), form="bin")
         seconds, memory = timed(

@@ -36,6 +36,14 @@ def contenders(work, layers):
     def other(name, config, **options):
         return lambda: models.generate(work / f"{name}-{layers}", config, **options)
 
+    def quantized(name, settings, encode):
+        return other(name, models.opt_13b(layers, quantization_config=settings), encode=encode)
+
+    fp8, awq = (
+        quantized("fp8", models.FP8, models.as_fp8),
+        quantized("awq", models.AWQ, models.as_awq),
+    )
+    mxfp4 = other("mxfp4", models.gpt_oss_20b(max(1, layers // 3)), encode=models.as_mxfp4)
     lora, bfloat16 = models.generate_lora(work / "lora", opt), ["--dtype", "bfloat16"]
     return {
         "split": (plain, []),
@@ -46,16 +54,14 @@ def contenders(work, layers):
         "split --quantize int8": (plain, ["--quantize", "int8"]),
         "split --layout kernel": (plain, ["--layout", "kernel"]),
         "split --adapter": (plain, ["--adapter", lora]),
-        "split from FP8": (
-            other(
-                "fp8", models.opt_13b(layers, quantization_config=models.FP8), encode=models.as_fp8
-            ),
-            bfloat16,
-        ),
-        "split from MXFP4": (
-            other("mxfp4", models.gpt_oss_20b(max(1, layers // 3)), encode=models.as_mxfp4),
-            bfloat16,
-        ),
+        "split --quantize fp8": (plain, ["--quantize", "fp8"]),
+        "split, keeping FP8": (fp8, []),
+        "split, keeping MXFP4": (mxfp4, []),
+        "split, keeping NVFP4": (quantized("nvfp4", models.NVFP4, models.as_nvfp4), []),
+        "split, keeping AWQ": (awq, []),
+        "split from FP8": (fp8, bfloat16),
+        "split from MXFP4": (mxfp4, bfloat16),
+        "split from AWQ": (awq, bfloat16),
     }
 
 
@@ -96,8 +102,8 @@ def main(options):
 
 def _report(title, runs, sizes):
     def per_byte(label):
-        """Of the 16-bit model, which is the output when the source is quantized."""
-        size = sizes[label][label in ("split from FP8", "split from MXFP4")]
+        """Of the input, or of the output when the source is dequantized."""
+        size = sizes[label][label.startswith("split from") and ".bin" not in label]
         return statistics.median(seconds for seconds, _ in runs[label]) / size
 
     rows = [
