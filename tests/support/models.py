@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from support.images import media_for
 from support.tiny.sizes import IMAGE_TOKEN
 from support.tiny_configs import TINY_CONFIGS
 
@@ -50,7 +51,11 @@ def model_with_random_weights(config, seed=0, model_class=None):
         if config.model_type == "t5" and not config.scale_decoder_outputs:
             model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) / 10)
         for key, tensor in model.state_dict().items():
-            if tensor.ndim <= 1 or "norm" in key:
+            if key.endswith(("put_min", "put_max")):  # Gemma 4's bounds, which start infinite
+                tensor.fill_(1.5 if key.endswith("max") else -1.5)
+            elif key.endswith(("_decay", "slope_rate")):  # MiniMax's, which keep it causal
+                continue
+            elif tensor.ndim <= 1 or "norm" in key:
                 tensor.add_(torch.randn_like(tensor), alpha=0.1)
             elif config.model_type != "t5":  # whose own scales stand in for 1 / sqrt(head size)
                 tensor.normal_(std=0.06)
@@ -81,13 +86,7 @@ def prompts(config, seed=0):
     ids[ids == IMAGE_TOKEN] = 3
     mask = torch.ones_like(ids)
     ids[1, :5] = mask[1, :5] = 0
-    inputs = {"input_ids": ids, "attention_mask": mask}
-    if config.model_type in ("gemma3", "mistral3", "llama4"):
-        ids[:, 8:12] = IMAGE_TOKEN
-        inputs["pixel_values"] = torch.randn(2, 3, 16, 16, generator=generator)
-    if config.model_type == "mistral3":
-        inputs["image_sizes"] = torch.tensor([[16, 16]] * 2)
-    return inputs
+    return {"input_ids": ids, "attention_mask": mask} | media_for(config, ids, generator)
 
 
 def on_device(inputs, model):

@@ -27,8 +27,17 @@ class Stacked:
 
 
 @dataclass(frozen=True)
+class Fused:
+    """Several matrices, stored one under another as one."""
+
+    stored: str
+    names: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
 class Separate:
-    """One weight whose rows are stored as several tensors."""
+    """One weight whose rows are stored as several tensors. `save_pretrained` makes them equal."""
 
     stored: tuple[str, ...]
     name: str
@@ -58,4 +67,4 @@ class Decays:
     depth: float  # from 0 at the first layer to 1 at the last
 
 
-Form = Renamed | Stacked | Separate | InterleavedQkv | Decays
+Form = Renamed | Stacked | Fused | Separate | InterleavedQkv | Decays

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import chain
 
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.forms import Decays, Form, InterleavedQkv, Renamed, Separate, Stacked
+from shardprep.families.forms import Decays, Form, Fused, InterleavedQkv, Renamed, Separate, Stacked
 from shardprep.geometry.cuts import Shape, matrix_shape
 from shardprep.prepare.matching import check_fit
 from shardprep.tensors.cast import cast
@@ -49,7 +49,9 @@ def as_usually_stored(blueprint: Blueprint, described: Mapping[str, Tensor]) -> 
     return dict(chain.from_iterable(replaced.get(n, [(n, t)]) for n, t in described.items()))
 
 
-def _sides(form: Renamed | Stacked | Separate | InterleavedQkv) -> tuple[Sequence[str], ...]:
+def _sides(
+    form: Renamed | Stacked | Fused | Separate | InterleavedQkv,
+) -> tuple[Sequence[str], ...]:
     """The checkpoint's names and the blueprint's."""
     stored = form.stored if isinstance(form, Separate) else [form.stored]
     return stored, [form.name] if isinstance(form, Renamed | Separate) else form.names
@@ -60,9 +62,12 @@ def _converted(form: Form, given: dict[str, Tensor]) -> list[Tensor]:
     match form:
         case Stacked():
             return _unstacked(form, name, tensor)
-        case Separate():
-            shapes = zip(given.items(), form.shapes, strict=True)
-            return [_joined({n: check_fit(n, part, shape) for (n, part), shape in shapes})]
+        case Fused():
+            whole = (sum(shape[0] for shape in form.shapes), *form.shapes[0][1:])
+            return _parts(check_fit(name, tensor, whole), form.shapes)
+        case Separate():  # matching checks how many rows they have in all
+            rest = form.shapes[0][1:]
+            return [_joined({n: check_fit(n, t, (t.rows, *rest)) for n, t in given.items()})]
         case InterleavedQkv():
             third = (form.shape[0] // 3, *form.shape[1:])
             query, key, value = _parts(check_fit(name, tensor, form.shape), [third] * 3)
@@ -75,6 +80,8 @@ def _restored(form: Form, given: dict[str, Tensor]) -> list[Tensor]:
     match form:
         case Stacked():
             return [_joined(given, form.shape)]
+        case Fused():
+            return [_joined(given)]
         case Separate():
             return _parts(tensor, form.shapes)
         case InterleavedQkv():

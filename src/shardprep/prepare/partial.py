@@ -13,16 +13,20 @@ from shardprep.families.tasks import CLASSIFIER_HEADS, architecture_of, unknown_
 SAME_SAVE = "Check that the config and all the weight files come from the same save."
 
 # A text model's own head applies these, and a multimodal model's head does not.
-_NEUTRAL_HEAD = {"final_logit_softcapping": None, "logit_scale": 1.0, "logits_scaling": 1.0}
+_NEUTRAL_HEAD = {
+    "final_logit_softcapping": None,
+    **dict.fromkeys(("logit_scale", "logits_scaling", "lm_head_multiplier"), 1.0),
+}
 
 
 def model_stored(
     values: dict[str, Any], blueprint: Blueprint, names: Collection[str], notes: list[str]
 ) -> tuple[dict[str, Any], Blueprint]:
     """The config and blueprint of what `names` make up: those given, if nothing is left out."""
-    if wrapper := MULTIMODAL.get(values["model_type"]):
-        has_tower = any(blueprint.bare(name).startswith(tuple(wrapper.vision)) for name in names)
-        if not has_tower and (text := _text_alone(values, blueprint)):
+    wrapper = MULTIMODAL.get(values["model_type"])
+    if wrapper and not wrapper.text and (towers := tuple(wrapper.vision.keys() & blueprint.copied)):
+        has_tower = any(blueprint.bare(name).startswith(towers) for name in names)
+        if not has_tower and (text := _text_alone(values, blueprint, wrapper.caps_logits)):
             values, blueprint = text, families.describe(text)
             notes.append(f"No vision tower is stored, so this is split as {text['model_type']}.")
     # A base model saves its names with no prefix. With one, the head may have been lost instead.
@@ -67,7 +71,9 @@ def _base_class(values: dict[str, Any]) -> str | None:
     return name if name.endswith("Model") else None
 
 
-def _text_alone(values: dict[str, Any], blueprint: Blueprint) -> dict[str, Any] | None:
+def _text_alone(
+    values: dict[str, Any], blueprint: Blueprint, caps_logits: bool
+) -> dict[str, Any] | None:
     """The config of a text model that computes what the whole model does when given only text."""
     _, text = families.configs_of(values)
     auto_class = "AutoModelForCausalLM" if blueprint.task == "generation" else blueprint.auto_class
@@ -75,10 +81,11 @@ def _text_alone(values: dict[str, Any], blueprint: Blueprint) -> dict[str, Any] 
         return None
     outer = {*known("generation_settings"), "id2label", "label2id", "num_labels"}
     outer |= {"dtype", "torch_dtype", "transformers_version"}
+    neutral = {} if caps_logits else _NEUTRAL_HEAD
     alone = {
         **text.given,
         **{key: value for key, value in values.items() if key in outer and value is not None},
-        **{key: value for key, value in _NEUTRAL_HEAD.items() if text.declares(key)},
+        **{key: value for key, value in neutral.items() if text.declares(key)},
         "model_type": text.model_type,
         "architectures": [text.schema.classes[auto_class]],
         "tie_word_embeddings": blueprint.tie_head or text.flag("tie_word_embeddings"),

@@ -1,11 +1,12 @@
-"""Tiny models with layers that keep a state."""
+"""Tiny models with layers that keep a state. Prompts are longer than their chunks and windows."""
 
-from support.tiny.sizes import GQA, QWEN_EXPERTS, config
+from support.tiny.sizes import DEEPSEEK, GQA, QWEN_EXPERTS, TOKENS, config
 
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 LINEAR_ATTENTION = {
     **GQA,
     "head_dim": 32,
-    "layer_types": ["linear_attention", "full_attention"],
+    "layer_types": [LINEAR, FULL],
     "linear_num_key_heads": 3,
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
@@ -13,7 +14,140 @@ LINEAR_ATTENTION = {
 }
 LINEAR_MIXTURE = {**LINEAR_ATTENTION, **QWEN_EXPERTS, "shared_expert_intermediate_size": 100}
 
+# Two groups, so that ranks hold whole ones at tp=2, and share them unevenly at tp=3 and 4.
+ODD = {
+    **TOKENS,
+    "hidden_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 2,
+    "intermediate_size": 100,
+    "max_position_embeddings": 128,
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 44}
+DELTA_NET = {
+    **ODD,
+    "layer_types": [LINEAR, FULL],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 10,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+DELTA_MIXTURE = {
+    **DELTA_NET,
+    **EXPERTS,
+    "head_dim": 16,
+    "num_experts": 5,
+    "shared_expert_intermediate_size": 50,
+}
+MAMBA2 = {
+    **ODD,
+    "mamba_expand": 5,
+    "mamba_n_heads": 10,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 6,
+    "mamba_chunk_size": 7,
+}
+NEMOTRON = {
+    **{key: value for key, value in ODD.items() if key != "num_hidden_layers"},
+    **EXPERTS,
+    "head_dim": 12,
+    "mamba_num_heads": 10,
+    "mamba_head_dim": 4,
+    "n_groups": 2,
+    "ssm_state_size": 6,
+    "chunk_size": 7,
+    "n_routed_experts": 5,
+    "moe_shared_expert_intermediate_size": 52,
+}
+CHANNELWISE = {
+    **DEEPSEEK,
+    **ODD,
+    **EXPERTS,
+    "num_key_value_heads": 10,
+    "num_local_experts": 5,
+    "layer_types": [LINEAR, FULL],
+}
+del CHANNELWISE["n_routed_experts"]
+GEMMA4 = {
+    **ODD,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 6,
+    "final_logit_softcapping": 2.0,
+}
+# As the 26B and 31B, and as the E2B and E4B.
+GEMMA4_LARGE = {
+    **GEMMA4,
+    "layer_types": [SLIDING, FULL],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 44,
+    "use_bidirectional_attention": "vision",
+}
+GEMMA4_SMALL = {
+    **GEMMA4,
+    "num_hidden_layers": 4,
+    "layer_types": [SLIDING, FULL] * 2,
+    "hidden_size_per_layer_input": 12,
+    "vocab_size_per_layer_input": 520,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+
 HYBRID = {
     "qwen3_5_text": config("qwen3_5_text", LINEAR_ATTENTION),
     "qwen3_5_moe_text": config("qwen3_5_moe_text", LINEAR_MIXTURE),
+    "qwen3_next": config("qwen3_next", DELTA_MIXTURE, mlp_only_layers=[1]),
+    "lara_mini": config(
+        "lara_mini", DELTA_MIXTURE, layer_types=[LINEAR, SLIDING], sliding_window=6
+    ),
+    "olmo_hybrid": config("olmo_hybrid", DELTA_NET),
+    "kimi_linear": config("kimi_linear", CHANNELWISE, linear_num_heads=5, linear_head_dim=8),
+    "bailing_hybrid": config("bailing_hybrid", CHANNELWISE, head_dim=8),
+    "minimax": config("minimax", ODD, num_local_experts=5, block_size=7),
+    "nemotron_h": config(
+        "nemotron_h",
+        NEMOTRON,
+        hybrid_override_pattern="ME*-",
+        moe_latent_size=24,
+        use_bias=True,
+        mlp_bias=True,
+    ),
+    "bamba": config(
+        "bamba", MAMBA2, attn_layer_indices=[1], mamba_n_groups=5, mamba_proj_bias=True
+    ),
+    "falcon_h1": config(
+        "falcon_h1",
+        MAMBA2,
+        num_hidden_layers=1,
+        mamba_d_ssm=60,
+        mamba_rms_norm=True,
+        ssm_multipliers=[0.5, 1.5, 2.0, 0.7, 1.2],
+        projectors_bias=True,
+    ),
+    "granitemoehybrid": config(
+        "granitemoehybrid",
+        MAMBA2,
+        layer_types=["mamba", "attention"],
+        mamba_n_groups=1,
+        num_local_experts=5,
+        shared_intermediate_size=52,
+    ),
+    "jamba": config(
+        "jamba", ODD, attn_layer_period=2, attn_layer_offset=1, num_experts=5, mamba_proj_bias=True
+    ),
+    "lfm2": config("lfm2", ODD, full_attn_idxs=[1], block_multiple_of=10, conv_bias=True),
+    "lfm2_moe": config(
+        "lfm2_moe", ODD | EXPERTS, layer_types=["conv", FULL], num_dense_layers=1, num_experts=5
+    ),
+    "lfm3": config("lfm3", ODD, head_dim=8, layer_types=["conv", SLIDING], sliding_window=6),
+    "gemma4_text": config("gemma4_text", GEMMA4_SMALL),
+    "gemma4_unified_text": config("gemma4_unified_text", GEMMA4, attention_k_eq_v=True),
 }

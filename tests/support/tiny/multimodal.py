@@ -1,13 +1,24 @@
 """Tiny models that take images."""
 
-from support.tiny.hybrid import LINEAR_ATTENTION, LINEAR_MIXTURE
+from support.tiny.hybrid import (
+    EXPERTS,
+    FULL,
+    GEMMA4,
+    GEMMA4_LARGE,
+    LINEAR_ATTENTION,
+    LINEAR_MIXTURE,
+    ODD,
+    SLIDING,
+)
 from support.tiny.sizes import (
+    DEEPSEEK,
     GQA,
     IMAGE_TOKEN,
     LLAMA4,
     config,
 )
 
+AUDIO_TOKEN = IMAGE_TOKEN + 1
 VISION = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -25,6 +36,35 @@ QWEN_VISION = {
     "patch_size": 4,
     "num_position_embeddings": 16,
 }
+QWEN2_VISION = {"depth": 2, "num_heads": 2, "patch_size": 4}
+QWEN3_VISION = {**QWEN_VISION, "out_hidden_size": 80, "deepstack_visual_indexes": [0]}
+GEMMA4_VISION = {
+    **{key: value for key, value in VISION.items() if key != "image_size"},
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pooling_kernel_size": 2,
+    "position_embedding_size": 8,
+    "standardize": True,
+}
+GEMMA4_AUDIO = {
+    "hidden_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "subsampling_conv_channels": [8, 4],
+    "output_proj_dims": 24,
+}
+
+
+def wrapped(model_type, text, vision, **changes):
+    parts = {"text_config": text, "vision_config": vision}
+    return config(model_type, parts, image_token_id=IMAGE_TOKEN, **changes)
+
+
+def in_sections(text, *sections, **changes):
+    return (
+        text | {"rope_parameters": {"rope_type": "default", "mrope_section": [*sections]}} | changes
+    )
+
 
 MULTIMODAL = {
     "gemma3": {
@@ -53,14 +93,68 @@ MULTIMODAL = {
         },
         "image_token_index": IMAGE_TOKEN,
     },
-    "qwen3_5": {
-        "model_type": "qwen3_5",
-        "text_config": config("qwen3_5_text", LINEAR_ATTENTION),
-        "vision_config": QWEN_VISION,
-    },
-    "qwen3_5_moe": {
-        "model_type": "qwen3_5_moe",
-        "text_config": config("qwen3_5_moe_text", LINEAR_MIXTURE),
-        "vision_config": QWEN_VISION,
-    },
+    "qwen3_5": wrapped("qwen3_5", config("qwen3_5_text", LINEAR_ATTENTION), QWEN_VISION),
+    "qwen3_5_moe": wrapped("qwen3_5_moe", config("qwen3_5_moe_text", LINEAR_MIXTURE), QWEN_VISION),
+    "qwen2_vl": wrapped(
+        "qwen2_vl", in_sections(ODD, 2, 1, 1), QWEN2_VISION | {"embed_dim": 32, "hidden_size": 80}
+    ),
+    "qwen2_5_vl": wrapped(
+        "qwen2_5_vl",
+        in_sections(ODD, 2, 1, 1, use_sliding_window=True, sliding_window=6, max_window_layers=1),
+        {
+            **QWEN2_VISION,
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "out_hidden_size": 80,
+            "window_size": 8,
+            "fullatt_block_indexes": [1],
+        },
+    ),
+    "qwen3_vl": wrapped("qwen3_vl", in_sections(ODD, 4, 2, 2, head_dim=16), QWEN3_VISION),
+    "qwen3_vl_moe": wrapped(
+        "qwen3_vl_moe",
+        in_sections(ODD | EXPERTS, 2, 1, 1, num_experts=5, mlp_only_layers=[0]),
+        QWEN3_VISION,
+    ),
+    "llava": wrapped(
+        "llava", config("llama", ODD), config("clip_vision_model", VISION, patch_size=8)
+    ),
+    "mllama": wrapped(
+        "mllama",
+        ODD | {"cross_attention_layers": [1]},
+        VISION
+        | {"num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 64},
+    ),
+    "gemma4": wrapped(
+        "gemma4", GEMMA4_LARGE, GEMMA4_VISION, audio_config=GEMMA4_AUDIO, audio_token_id=AUDIO_TOKEN
+    ),
+    "gemma4_unified": wrapped(
+        "gemma4_unified",
+        GEMMA4,
+        {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32},
+        audio_config={"audio_embed_dim": 8},
+        audio_token_id=AUDIO_TOKEN,
+    ),
+    "kimi_k25": wrapped(
+        "kimi_k25",
+        config("kimi_k2", DEEPSEEK | ODD | EXPERTS, num_key_value_heads=10, n_routed_experts=5),
+        {**VISION, "pos_emb_height": 3, "pos_emb_width": 3},
+        projection_hidden_size=32,
+    ),
+    "step3p7": wrapped(
+        "step3p7",
+        {
+            **ODD,
+            **EXPERTS,
+            "head_dim": 8,
+            "layer_types": [FULL, SLIDING],
+            "sliding_window": 6,
+            "num_sliding_attention_heads": 14,
+            "mlp_layer_types": ["dense", "sparse"],
+            "n_routed_experts": 5,
+            "share_expert_dim": 52,
+            "swiglu_limits": [0.0, 0.5],
+        },
+        {**VISION, "patch_size": 2, "mlp_ratio": 1.5, "max_position_embeddings": 64},
+    ),
 }

@@ -1,6 +1,7 @@
 """The first transformers that can run a type's shards, where that is later than 5.17."""
 
 FIRST_VERSION = {
+    "bailing_hybrid": "5.20",
     "beam": "5.21",
     "codegen": "5.24",  # before it, the number of blocks in its projection was fixed
     "exaone": "5.24",
@@ -8,6 +9,8 @@ FIRST_VERSION = {
     "internlm3": "5.23",
     "iquestcoder": "5.23",
     "kolibri1": "5.20",
+    "lara_mini": "5.24",
+    "lfm3": "5.23",
     "minicpm5_moe": "5.25",
     "sarvam_mla": "5.24",
 }

@@ -15,18 +15,11 @@ from shardprep.runtime.ranks.world import Group
 def fit_mamba(mixer: Any, heads: Heads, projection: Cut | None, group: Group) -> None:
     """`projection` is the cut of `in_proj`'s outputs."""
     mixer.register_forward_pre_hook(_leave_training_mode)
-    if group.size == 1 or projection is None:
-        return
-    if hasattr(mixer, "mup_vector"):  # Falcon-H1's factor for each of those outputs
+    if projection and hasattr(mixer, "mup_vector"):  # Falcon-H1's factor for each of those outputs
         factors = [mixer.mup_vector[..., a:b] for a, b in projection.ranges[group.rank]]
         mixer.mup_vector = torch.cat(factors, dim=-1)
-    if not hasattr(norm := getattr(mixer, "norm", None), "weight"):
-        return
-    groups, mine = _groups_of(norm), heads.of_rank(group.rank, group.size)[1]
-    if group.size > groups:
-        mixer.norm = _SpreadNorm(norm, groups, mine.start % groups, group)
-    elif hasattr(norm, "n_groups"):
-        mixer.norm.n_groups = len(mine)
+    if hasattr(getattr(mixer, "norm", None), "weight"):
+        mixer.norm = _GatedNorm(mixer.norm, heads, group)
 
 
 def _leave_training_mode(mixer: nn.Module, _: object) -> None:
@@ -44,20 +37,29 @@ def _groups_of(norm: Any) -> int:
     return int(getattr(norm, "n_groups", width // getattr(norm, "group_size", width)))
 
 
-class _SpreadNorm(nn.Module):
-    """The gated RMS norm of a rank that holds only part of one of its `groups`, number `own`."""
+class _GatedNorm(nn.Module):
+    """The RMS norm of each group of heads. With more ranks than groups, a rank has part of one.
 
-    def __init__(self, original: Any, groups: int, own: int, group: Group) -> None:
+    It also stands in for whole groups: before transformers 5.23, Falcon-H1's own mixes up the rows
+    of a batch as it decodes.
+    """
+
+    def __init__(self, original: Any, heads: Heads, group: Group) -> None:
         super().__init__()
         self.weight, self._epsilon = original.weight, original.variance_epsilon
         self._gate_is_last = getattr(original, "norm_before_gate", False)
-        self._width, self._group = len(original.weight) // groups, group
-        self._own, self._others = own, (own, groups - own - 1)
+        self._count, self._group = _groups_of(original), group
+        self._width = len(original.weight) // self._count
+        self._own = heads.of_rank(group.rank, group.size)[1].start % self._count
 
     def forward(self, inputs: Tensor, gate: Tensor) -> Tensor:
         gate = functional.silu(gate.float())
         wide = inputs.float() if self._gate_is_last else inputs.float() * gate
-        squares = functional.pad(wide.square().sum(-1, keepdim=True), self._others)
-        variance = summed(squares, self._group)[..., self._own, None] / self._width
-        normed: Tensor = self.weight * (wide * torch.rsqrt(variance + self._epsilon))
+        wide = wide.unflatten(-1, (-1, min(self._width, wide.shape[-1])))
+        squares = wide.square().sum(-1)  # [..., this rank's groups]
+        if self._group.size > self._count:
+            in_place = functional.pad(squares, (self._own, self._count - self._own - 1))
+            squares = summed(in_place, self._group)[..., self._own, None]
+        scales = torch.rsqrt(squares / self._width + self._epsilon)
+        normed: Tensor = self.weight * (wide * scales[..., None]).flatten(-2)
         return (normed * gate if self._gate_is_last else normed).to(inputs.dtype)

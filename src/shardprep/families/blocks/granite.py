@@ -1,0 +1,33 @@
+"""Granite's mixtures, whose gate and up projections are fused, in experts and shared MLP alike."""
+
+from shardprep.families.blocks.feed_forward import Mlp
+from shardprep.families.blocks.mixture import ROUTER, experts
+from shardprep.families.blocks.stacks import DOWN, GATE_UP, stored_stack
+from shardprep.families.blueprint import Blueprint
+from shardprep.families.configs.config import Config
+
+GRANITE_ALIASES = {".router.layer.": ".router."}
+_SHARED = Mlp(("input_linear",), "output_linear", fused=True, activation="activation")
+
+
+def granite_mixture(blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
+    module, hidden = f"{layer}.block_sparse_moe", config.size("hidden_size")
+    count, stacks = config.size("num_local_experts"), f"{module}.experts"
+    blueprint.tensor(f"{module}.router.layer.weight", count, hidden)
+    blueprint.why_copied(f"{module}.router", ROUTER)
+    experts(blueprint, stacks, count, hidden, config.size("intermediate_size"))
+    blueprint.activation(f"{stacks}.act_fn", config.get("hidden_act"))
+    stored_stack(blueprint, f"{module}.input_linear.weight", stacks, count, GATE_UP)
+    stored_stack(blueprint, f"{module}.output_linear.weight", stacks, count, DOWN)
+
+
+def granite_shared_mlp(blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
+    width = config.size("shared_intermediate_size", least=0)
+    _SHARED.add(blueprint, config, f"{layer}.shared_mlp", width)
+
+
+def granite_4_mixture(blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
+    """Its dense models are those with no experts."""
+    if config.size("num_local_experts", least=0):
+        granite_mixture(blueprint, config, layer, index)
+    granite_shared_mlp(blueprint, config, layer, index)

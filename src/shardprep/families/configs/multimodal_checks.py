@@ -1,0 +1,86 @@
+"""Checks that only the text models of multimodal ones need. The table says which."""
+
+from shardprep.families.blocks.attention import head_size_of
+from shardprep.families.blocks.by_kind import FULL, SLIDING, listed_kind
+from shardprep.families.blocks.gemma4 import (
+    attention_shape,
+    gemma4_kind,
+    has_mixture,
+    per_layer_width,
+    reuses_keys,
+)
+from shardprep.families.configs.config import Config
+from shardprep.families.configs.per_layer import layers_differ_only_in
+from shardprep.families.configs.rotary import rotary_settings
+
+
+def _sections(config: Config, usual: list[int]) -> tuple[str, list[int]]:
+    """How many of a head's rotary pairs turn with the time, the row and the column."""
+    key, (settings, *_) = rotary_settings(config)
+    sections = settings.get("mrope_section", usual)
+    if not isinstance(sections, list) or not all(type(n) is int and n >= 0 for n in sections):
+        raise config.wrong(key, "given a list of whole numbers as its mrope_section")
+    return key, sections
+
+
+def sections_fill_a_head(config: Config) -> None:
+    key, sections = _sections(config, [16, 24, 24])
+    if 2 * sum(sections) != (size := head_size_of(config)):
+        raise config.wrong(key, f"given an mrope_section that adds up to {size // 2}")
+
+
+def three_sections(config: Config) -> None:
+    key, sections = _sections(config, [24, 20, 20])
+    if len(sections) < 3:
+        raise config.wrong(key, "given three numbers as its mrope_section")
+
+
+def _slides_or_not(config: Config, kinds: set[str]) -> None:
+    if not kinds <= {FULL, SLIDING}:
+        raise config.wrong("layer_types", f"a list of {FULL} or {SLIDING}")
+    if SLIDING in kinds:
+        config.size("sliding_window")
+
+
+def gemma4(config: Config) -> None:
+    layers = range(config.size("num_hidden_layers"))
+    kinds = {gemma4_kind(config, index) for index in layers}
+    _slides_or_not(config, kinds)
+    layers_differ_only_in(config, "head_dim", "num_key_value_heads")
+    shapes = {(gemma4_kind(config, index), attention_shape(config, index)) for index in layers}
+    if len(shapes) > len(kinds):
+        raise config.wrong("per_layer_config", "the same for all layers of a kind")
+    if any(size % 2 for _, (_, size) in shapes):
+        raise config.wrong("global_head_dim", "even, as must head_dim be")
+    if {gemma4_kind(config, i) for i in layers if not reuses_keys(config, i)} != kinds:
+        raise config.wrong("num_kv_shared_layers", "so few that each kind of layer has its keys")
+    settings = config.get("rope_parameters")
+    if settings is not None and not all(
+        isinstance(settings.get(kind), dict)
+        and {"rope_type", "rope_theta"} <= settings[kind].keys()
+        for kind in kinds
+    ):
+        raise config.wrong("rope_parameters", "a rope_type and rope_theta for each kind of layer")
+    experts = has_mixture(config) and config.size("num_experts")
+    if experts and config.size("top_k_experts", least=0) > experts:
+        raise config.wrong("top_k_experts", f"at most the {experts} experts")
+    tokens = config.size("vocab_size")
+    if per_layer_width(config):
+        config.size("vocab_size_per_layer_input", least=tokens)
+
+
+def step(config: Config) -> None:
+    """Its lists may go on to cover the prediction layers."""
+    depth = config.size("num_hidden_layers")
+    lengths = (depth, depth + config.size("num_nextn_predict_layers", otherwise=0, least=0))
+    for key in ("layer_types", "mlp_layer_types"):
+        if (entries := config.items(key)) is not None and len(entries) not in lengths:
+            raise config.wrong(key, "a list with an entry for each layer")
+    for key in ("swiglu_limits", "swiglu_limits_shared", "partial_rotary_factors"):
+        if 0 < len(config.items(key) or ()) < depth:
+            raise config.wrong(key, "a list with an entry for each layer")
+    if config.get("layer_types") is not None:
+        _slides_or_not(config, {listed_kind(config, index) for index in range(depth)})
+    layers_differ_only_in(config, "num_attention_heads")
+    if config.get("gating", True) not in (True, "per-head"):
+        raise config.wrong("gating", "true")
