@@ -6,9 +6,11 @@ from fnmatch import fnmatch
 from typing import Any
 
 from shardprep.base import limits
+from shardprep.base.dtypes import CODES
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.file_names import JOURNAL
 from shardprep.base.json_files import parse_object
+from shardprep.checkpoints.training import Saves, find_saves, is_training_file
 from shardprep.checkpoints.weights_file import GGUF_ADVICE, read_weights
 from shardprep.storage.files import File, damaged, too_large
 from shardprep.storage.location import Location, is_inside
@@ -19,6 +21,7 @@ _WEIGHTS_IN_ORDER = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
+    "pytorch_model_fsdp.bin",  # Accelerate's name for a full state dict
 )
 ADAPTER_ADVICE = (
     "It is a PEFT adapter, not a whole model. Give its base model as --model and this as --adapter."
@@ -28,9 +31,8 @@ _OTHER_KINDS = {
     ("rank-00*",): "Its shardprep.json is missing. Finish the split, copy or push that made it.",
     ("adapter_config.json",): ADAPTER_ADVICE,
     ("*.gguf",): GGUF_ADVICE,
-    ("zero_to_fp32.py", "global_step*", "*zero_pp_rank_*"): (
-        "It is a DeepSpeed ZeRO training checkpoint. Run its zero_to_fp32.py first, and put the "
-        "result beside the model's config.json."
+    ("zero_to_fp32.py", "global_step*"): (
+        "It is the folder of a ZeRO run, without the ranks' files. Copy a step's folder into it."
     ),
     ("latest_checkpointed_iteration.txt", "mp_rank_*", "iter_0*"): (
         "It is a Megatron training checkpoint. Convert it to the transformers format first."
@@ -47,6 +49,9 @@ class Checkpoint:
     tensors: dict[str, Tensor]
     files: list[File]
     unindexed: list[str] = field(default_factory=list)  # weight files that the index leaves out
+    hint: str = ""  # why a tensor may be missing
+    notes: list[str] = field(default_factory=list)
+    default_dtype: str | None = None  # for master weights: the one that the config names
 
 
 def read_config(location: Location) -> dict[str, Any]:
@@ -58,15 +63,55 @@ def read_config(location: Location) -> dict[str, Any]:
 
 def weights_entry(location: Location, config: dict[str, Any]) -> str | None:
     """The weights file or index that is read first."""
+    if location.chosen_file and is_training_file(location.chosen_file):
+        return None
     named = location.chosen_file or config.get("transformers_weights")
     return next(filter(location.has, [named] if named else _WEIGHTS_IN_ORDER), None)
 
 
 def read_checkpoint(location: Location, config: dict[str, Any]) -> Checkpoint:
     entry = weights_entry(location, config)
+    saves = None if entry and location.chosen_file else find_saves(location)
     if entry is None:
-        raise _not_a_checkpoint(location, "weights (model.safetensors or pytorch_model.bin)")
-    names = _indexed_files(location, entry) if entry.endswith(".index.json") else [entry]
+        if saves is None:
+            raise _not_a_checkpoint(location, "weights (model.safetensors or pytorch_model.bin)")
+        return _read_trained(location, config, saves)
+    # A Trainer removes the weights that ZeRO-3 left empty, but not always their index.
+    names = (
+        _indexed_files(location, entry, bool(saves)) if entry.endswith(".index.json") else [entry]
+    )
+    found = _read_ordinary(location, names) if names else Checkpoint({}, [])
+    if saves and was_not_gathered(found.tensors):
+        found = _read_trained(location, config, saves)
+        found.notes.insert(0, f"{entry} lacks the weights, so the {saves.format.name} is used.")
+    elif saves and saves.folders[0].path and saves.folders[0].names():
+        found.notes.append(
+            f"The weights come from {entry}. For those of the {saves.format.name} beside it, give "
+            f"{saves.folders[0].label} with --config {location.label}."
+        )
+    return found
+
+
+def was_not_gathered(tensors: dict[str, Tensor]) -> bool:
+    """Under ZeRO-3, a parameter is an empty vector whenever it is not in use."""
+    return not tensors or any(tensor.shape == (0,) for tensor in tensors.values())
+
+
+def _read_trained(location: Location, config: dict[str, Any], saves: Saves) -> Checkpoint:
+    trained = saves.read()
+    if any(name.startswith("base_model.") or ".lora_" in name for name in trained.tensors):
+        raise ShardprepError(
+            f"{location.label} is the {saves.format.name} of a peft run. Give its base model as "
+            "--model and this as --adapter. That needs the run's adapter_config.json in it, which "
+            'model.peft_config["default"].save_pretrained(FOLDER) writes.'
+        )
+    parts = (part for part in (config, config.get("text_config")) if isinstance(part, dict))
+    named = (str(part.get(key)) for part in parts for key in ("dtype", "torch_dtype"))
+    dtype = next((CODES[name] for name in named if name in CODES and trained.has_masters), None)
+    return Checkpoint(trained.tensors, trained.files, [], trained.hint, [*trained.notes], dtype)
+
+
+def _read_ordinary(location: Location, names: list[str]) -> Checkpoint:
     found = Checkpoint({}, [location.file(name) for name in names])
     with ThreadPoolExecutor(location.parallel_reads) as pool:
         for tensors in pool.map(read_weights, found.files):
@@ -76,10 +121,12 @@ def read_checkpoint(location: Location, config: dict[str, Any]) -> Checkpoint:
     pattern = "*-of-*." + names[0].rpartition(".")[2]
     beside = (name for name in location.names() if "/" not in name)
     found.unindexed = [name for name in beside if fnmatch(name, pattern) and name not in names]
+    if found.unindexed:
+        found.hint = f"The index leaves out {some_of(found.unindexed)}; add it."
     return found
 
 
-def _indexed_files(location: Location, index_name: str) -> list[str]:
+def _indexed_files(location: Location, index_name: str, may_all_be_gone: bool) -> list[str]:
     where = f"{location.label}/{index_name}"
     data = location.read(index_name, limits.JSON_BYTES)
     weight_map = parse_object(data, where, most_values=limits.INDEX_VALUES).get("weight_map")
@@ -97,7 +144,10 @@ def _indexed_files(location: Location, index_name: str) -> list[str]:
             f"{where} names {some_of(outside)}, outside its folder. Put the files beside the "
             "index, and list them by name alone."
         )
-    if missing := [name for name in names if not location.has(name)]:
+    missing = [name for name in names if not location.has(name)]
+    if may_all_be_gone and missing == names:
+        return []
+    if missing:
         raise ShardprepError(
             f"{location.label} lacks {some_of(missing)}, which {index_name} lists. "
             "Download or copy the missing files."
@@ -107,7 +157,8 @@ def _indexed_files(location: Location, index_name: str) -> list[str]:
 
 def has_only_a_config(location: Location, config: dict[str, Any]) -> bool:
     """No weights, not even in a form that would be refused."""
-    return weights_entry(location, config) is None and not _other_kind(location, "weights")
+    has_weights = weights_entry(location, config) or find_saves(location)
+    return not (has_weights or _other_kind(location, "weights"))
 
 
 def _other_kind(location: Location, lacking: str) -> str | None:
@@ -121,6 +172,10 @@ def _other_kind(location: Location, lacking: str) -> str | None:
 
 
 def _not_a_checkpoint(location: Location, lacking: str) -> ShardprepError:
-    usual = "Give the folder that save_pretrained wrote, with all its files."
+    usual = "Give the folder that save_pretrained wrote, with all its files"
+    usual += ", or add --config MODEL." if lacking == "config.json" else "."
     advice = location.missing_advice or _other_kind(location, lacking) or usual
+    if saves := find_saves(location):
+        advice = f"It is a {saves.format.name}. Add --config with the model that was trained."
+        advice = ADAPTER_ADVICE if location.has("adapter_config.json") else advice
     return ShardprepError(f"{location.label} has no {lacking}. {advice}")

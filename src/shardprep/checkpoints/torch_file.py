@@ -1,4 +1,4 @@
-"""Locates the tensors in a PyTorch `.bin` file, zip or legacy, without torch."""
+"""Locates the tensors in a file that `torch.save` wrote, zip or legacy, without torch."""
 
 import io
 import struct
@@ -6,12 +6,12 @@ import zipfile
 from collections.abc import Callable
 from functools import cache
 from math import prod
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 from shardprep.base import limits
 from shardprep.base.dtypes import WIDTH
 from shardprep.base.errors import ShardprepError, some_of
-from shardprep.checkpoints.torch_pickle import PickleReader, SavedTensor, Storage
+from shardprep.checkpoints.torch_pickle import PickleReader, SavedTensor, Storage, is_name
 from shardprep.geometry.cuts import Shape
 from shardprep.storage.files import Extent, File, damaged, too_large, truncated
 from shardprep.tensors.stored import Stored, Strided
@@ -21,9 +21,39 @@ from shardprep.tensors.transposed import Transposed
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of name and extra field
 _LONGEST_PADDING = 128  # torch aligns members to 64 bytes through the extra field
+_ZIP = b"PK\x03\x04"
+SIGNATURES = (_ZIP, b"\x80")
 
-# A storage's bytes: a function that finds their start, and a range that surely covers them.
-Located = tuple[Callable[[], int], Extent]
+
+class Place(NamedTuple):
+    """Where a storage lies: at `anchor`, or behind a zip header there of at most `header` bytes."""
+
+    anchor: int
+    header: int = 0
+
+    def start(self, file: File) -> int:
+        if not self.header:
+            return self.anchor
+        signature, name, extra = _LOCAL_HEADER.unpack(file.read(self.anchor, _LOCAL_HEADER.size))
+        if signature != _ZIP:
+            raise damaged(file.name, "a member of its zip archive has no header")
+        return int(self.anchor + _LOCAL_HEADER.size + name + extra)
+
+
+class TorchFile(NamedTuple):
+    file: File
+    state: Any  # what was saved, with a `SavedTensor` for each tensor
+    place_of: Callable[[Storage], Place]
+
+    def place(self, name: str, saved: SavedTensor) -> Place:
+        count, elements = _size(saved.storage) // WIDTH[saved.dtype], prod(saved.shape)
+        last = sum((n - 1) * step for n, step in zip(saved.shape, saved.strides, strict=True))
+        if elements and (saved.offset + last >= count or elements > max(count, 2**24)):
+            raise damaged(self.file.name, f"{name:.200} reaches outside its storage")
+        return self.place_of(saved.storage)
+
+    def tensor(self, name: str, saved: SavedTensor) -> Tensor:
+        return tensor_at(self.file, self.place(name, saved), saved)
 
 
 class _Window(io.RawIOBase):
@@ -66,14 +96,44 @@ class _PickleStream(io.BufferedReader):
         return super().read(min(size or 0, limits.PICKLE_BYTES + 1))
 
 
-def read_torch_zip(file: File) -> dict[str, Tensor]:
+def pickle_stream(file: File, limit: int, buffer_size: int) -> IO[bytes]:
+    return _PickleStream(_Window(file, "pickle", limit), buffer_size)
+
+
+def read_state_dict(file: File, head: bytes) -> dict[str, Tensor]:
+    saved = open_torch_file(file, head)
+    if not isinstance(state := saved.state, dict):
+        raise damaged(file.name, "it does not hold a state dict")
+    if others := [name for name, value in state.items() if not isinstance(value, SavedTensor)]:
+        raise ShardprepError(
+            f"{file.name} is a training checkpoint, not a plain state dict: it holds "
+            f"{some_of(others)}. Load it into the model and call save_pretrained first."
+        )
+    return {name: saved.tensor(name, tensor) for name, tensor in state.items()}
+
+
+def open_torch_file(
+    file: File,
+    head: bytes,
+    reader: type[PickleReader] = PickleReader,
+    last: dict[bytes, Any] | None = None,
+) -> TorchFile:
+    """`head` is its first bytes. `last` keeps the last pickle read, for files that repeat it."""
+    if head.startswith(_ZIP):
+        return _open_zip(file, reader, {} if last is None else last)
+    if head.startswith(SIGNATURES):
+        return _open_legacy(file, reader)
+    raise damaged(file.name, "it is not a PyTorch file")
+
+
+def _open_zip(file: File, reader: type[PickleReader], last: dict[bytes, Any]) -> TorchFile:
     try:
         window = cast(IO[bytes], _Window(file, "zip directory", limits.HEADER_BYTES))
         members = {i.filename.partition("/")[2]: i for i in zipfile.ZipFile(window).infolist()}
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error):
         raise damaged(file.name, "it is truncated, or its zip directory is unreadable") from None
 
-    def locate(name: str, size: int | None = None) -> Located:
+    def locate(name: str, size: int | None = None) -> Place:
         member = members.get(name)
         if member is None or member.header_offset < 0 or size not in (None, member.file_size):
             raise damaged(file.name, f"its member {name:.100} is missing or has the wrong size")
@@ -82,89 +142,65 @@ def read_torch_zip(file: File) -> dict[str, Tensor]:
                 f"{file.name} was zipped again with compression, so it can't be streamed. "
                 "Use the original, or load it with torch.load and save it again."
             )
-        return _locate_member(file, member)
+        if member.header_offset + _LOCAL_HEADER.size + member.file_size > file.size:
+            raise truncated(file.name)
+        header = _LOCAL_HEADER.size + len(member.filename.encode()) + _LONGEST_PADDING
+        return Place(member.header_offset, header)
 
     def content(name: str) -> bytes:
-        start, _ = locate(name)
+        place = locate(name)
         if members[name].file_size > limits.PICKLE_BYTES:
             raise too_large(file.name, "its pickle's size", limits.PICKLE_BYTES)
-        return file.read(start(), members[name].file_size)
+        return file.read(place.start(file), members[name].file_size)
 
     if "byteorder" in members and content("byteorder") != b"little":
         raise _big_endian(file)
-    reader = PickleReader(io.BytesIO(content("data.pkl")), file.name)
-    state = reader.load()
-    places = {key: locate(f"data/{key}", _size(s)) for key, s in reader.storages.items()}
-    return _tensors(file, state, places)
+    if (state := last.get(pickled := content("data.pkl"))) is None:
+        last.clear()
+        state = last[pickled] = reader(io.BytesIO(pickled), file.name).load()
+    return TorchFile(file, state, lambda storage: locate(f"data/{storage.key}", _size(storage)))
 
 
-def _locate_member(file: File, member: zipfile.ZipInfo) -> Located:
-    end = member.header_offset + _LOCAL_HEADER.size + member.file_size
-    if end > file.size:
-        raise truncated(file.name)
-
-    # Read on first use, so that over HTTP the header arrives in the same range as the data.
-    @cache
-    def start() -> int:
-        header = file.read(member.header_offset, _LOCAL_HEADER.size)
-        signature, name, extra = _LOCAL_HEADER.unpack(header)
-        if signature != b"PK\x03\x04":
-            raise damaged(file.name, f"its member {member.filename:.100} has no header")
-        return int(member.header_offset + _LOCAL_HEADER.size + name + extra)
-
-    slack = len(member.filename.encode()) + _LONGEST_PADDING
-    return start, Extent(file, member.header_offset, end + slack)
-
-
-def read_torch_legacy(file: File) -> dict[str, Tensor]:
+def _open_legacy(file: File, kind: type[PickleReader]) -> TorchFile:
     """Five pickles, then each storage as an element count and its bytes."""
-    stream = _PickleStream(_Window(file, "pickle", limits.PICKLE_BYTES), 2**15)
-    reader = PickleReader(stream, file.name)
+    stream = pickle_stream(file, limits.PICKLE_BYTES, 2**15)
+    reader = kind(stream, file.name)
     if reader.load() != _LEGACY_MAGIC:
         raise damaged(file.name, "it is a pickle, but not one that torch.save wrote")
     _, system, state, keys = (reader.load() for _ in range(4))
     if isinstance(system, dict) and system.get("little_endian") is False:
         raise _big_endian(file)
-    listed = isinstance(keys, list) and all(isinstance(key, str) for key in keys)
+    listed = isinstance(keys, list) and all(is_name(key) for key in keys)
     if not listed or sorted(keys) != sorted(reader.storages):
         raise damaged(file.name, "its list of storages does not match its tensors")
-    places: dict[str, Located] = {}
-    end = stream.tell()
+    places, end = {}, stream.tell()
     for key in keys:
-        start, end = end + 8, end + 8 + _size(reader.storages[key])
-        places[key] = start.__int__, Extent(file, start, end)
+        places[key], end = Place(end + 8), end + 8 + _size(reader.storages[key])
     if end > file.size:
         raise truncated(file.name)
-    return _tensors(file, state, places)
+    return TorchFile(file, state, lambda storage: places[storage.key])
 
 
 def _size(storage: Storage) -> int:
     return storage.count * WIDTH[storage.dtype]
 
 
-def _tensors(file: File, state: Any, places: dict[str, Located]) -> dict[str, Tensor]:
-    if not isinstance(state, dict):
-        raise damaged(file.name, "it does not hold a state dict")
-    if others := [name for name, value in state.items() if not isinstance(value, SavedTensor)]:
-        raise ShardprepError(
-            f"{file.name} is a training checkpoint, not a plain state dict: it holds "
-            f"{some_of(others)}. Load it into the model and call save_pretrained first."
-        )
-    tensors = {}
-    for name, saved in state.items():
-        count = _size(saved.storage) // WIDTH[saved.dtype]
-        last = sum((n - 1) * step for n, step in zip(saved.shape, saved.strides, strict=True))
-        elements = prod(saved.shape)
-        if elements and (saved.offset + last >= count or elements > max(count, 2**24)):
-            raise damaged(file.name, f"{name:.200} reaches outside its storage")
-        start, extent = places[saved.storage.key]
-        storage = Stored(saved.dtype, (count,), file, 0, start, extent)
-        tensors[name] = _view(storage, saved.offset if elements else 0, saved.shape, saved.strides)
-    return tensors
+def tensor_at(file: File, place: Place, saved: SavedTensor) -> Tensor:
+    size = _size(saved.storage)
+    extent = Extent(file, place.anchor, place.anchor + place.header + size)
+    # Found on first use, so that over HTTP a zip header arrives in the same range as the data.
+    start = cache(lambda: place.start(file))
+    storage = Stored(saved.dtype, (size // WIDTH[saved.dtype],), file, 0, start, extent)
+    return _view(storage, saved.offset if all(saved.shape) else 0, saved.shape, saved.strides)
+
+
+def is_row_major(shape: Shape, strides: Shape) -> bool:
+    steps = (n == 1 or strides[axis] == prod(shape[axis + 1 :]) for axis, n in enumerate(shape))
+    return 0 in shape or all(steps)
 
 
 def _view(storage: Stored, offset: int, shape: Shape, strides: Shape) -> Tensor:
-    if 0 in shape or all(n == 1 or strides[i] == prod(shape[i + 1 :]) for i, n in enumerate(shape)):
+    if is_row_major(shape, strides):
         return storage.part(offset, shape)
     if len(shape) > 1 and strides[-2] == 1 and strides[-1] > 1:
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (shape, strides))

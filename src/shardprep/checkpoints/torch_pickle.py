@@ -6,8 +6,9 @@ nothing a file names, and takes at most a fixed number of steps.
 """
 
 import pickletools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
@@ -29,12 +30,12 @@ _ELEMENT_TYPES = {
     "F8_E4M3": ("float8_e4m3fn",),
     "F8_E5M2": ("float8_e5m2",),
 }
-_DTYPES = {f"torch.{name}": code for code, names in _ELEMENT_TYPES.items() for name in names}
+DTYPES = {f"torch.{name}": code for code, names in _ELEMENT_TYPES.items() for name in names}
 _REBUILD = "torch._utils._rebuild_"
 _WITH_ATTRIBUTES = "torch._tensor._rebuild_from_type_v2"
 _TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter")
 _ALLOWED = {
-    *_DTYPES,
+    *DTYPES,
     "collections.OrderedDict",
     *(_REBUILD + kind for kind in ("tensor_v2", "tensor_v3", "parameter", "parameter_with_state")),
     *(_WITH_ATTRIBUTES, *_TENSOR_CLASSES),
@@ -44,6 +45,7 @@ _LITERALS = {
     *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
 }
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+LONGEST_NAME = 4096  # a longer one could be compared or joined a million times
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,15 @@ class SavedTensor:
 
 
 @dataclass(frozen=True)
-class _Global:
+class Global:
     name: str
 
 
 class PickleReader:
+    """For a state dict of tensors. Anything else is refused."""
+
+    expected = "a state dict that torch wrote"
+
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self._stream, self._name = stream, name
         self._steps = 0
@@ -81,20 +87,24 @@ class PickleReader:
         try:
             for opcode, argument, _ in pickletools.genops(self._stream):
                 self._steps += 1
-                if self._steps > limits.PICKLE_STEPS:
-                    raise too_large(self._name, "its pickle's length in steps", limits.PICKLE_STEPS)
+                if not self._steps % 1000:
+                    self._check_cost()
                 self._step(opcode.name, argument)
             return self._stack.pop()
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, Warning):
-            raise damaged(self._name, "its pickle is not a state dict that torch wrote") from None
+            raise damaged(self._name, f"its pickle is not {self.expected}") from None
+
+    def _check_cost(self) -> None:
+        if self._steps >= limits.PICKLE_STEPS:
+            raise too_large(self._name, "its pickle's length in steps", limits.PICKLE_STEPS)
 
     def _step(self, opcode: str, argument: Any) -> None:
         stack = self._stack
         match opcode:
+            case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
+                self._remember(argument, stack[-1])
             case _ if opcode in _LITERALS:
                 stack.append(argument)
-            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
             case "BINGET" | "LONG_BINGET":
                 stack.append(self._memo[argument])
             case "MARK":
@@ -109,38 +119,55 @@ class PickleReader:
                 stack.append({} if opcode == "EMPTY_DICT" else [])
             case "APPEND" | "APPENDS":
                 items = self._pop_from(-1 if opcode == "APPEND" else self._marks.pop())
-                stack[-1].extend(items)
+                self._append(stack[-1], items)
             case "SETITEM" | "SETITEMS":
                 items = self._pop_from(-2 if opcode == "SETITEM" else self._marks.pop())
-                # Hashing a nested tuple can take exponential time, and only names matter.
-                pairs = zip(items[::2], items[1::2], strict=True)
-                stack[-1].update({key: value for key, value in pairs if isinstance(key, str)})
+                self._set_items(stack[-1], zip(items[::2], items[1::2], strict=True))
             case "GLOBAL":
                 stack.append(self._global(argument.replace(" ", ".")))
             case "STACK_GLOBAL":
-                stack.append(self._global(".".join(self._pop_from(-2))))
+                module, name = self._pop_from(-2)
+                stack.append(self._global(".".join((module[:200], name[:200]))))
             case "REDUCE":
-                stack.append(_call(*self._pop_from(-2)))
+                stack.append(self._call(*self._pop_from(-2)))
             case "BINPERSID":
                 stack.append(self._storage(stack.pop()))
             case "BUILD":
-                stack.pop()  # a state dict's `_metadata`
+                state = stack.pop()
+                self._build(stack[-1], state)
             case "PROTO" | "FRAME" | "STOP":
                 pass
-            case "INST":
-                raise self._refusal(argument)
             case _:
-                raise ValueError(opcode)
+                self._other_step(opcode, argument)
+
+    def _other_step(self, opcode: str, argument: Any) -> None:
+        raise self._refusal(argument) if opcode == "INST" else ValueError(opcode)
+
+    def _remember(self, index: int | None, value: Any) -> None:
+        self._memo[len(self._memo) if index is None else index] = value
+
+    def _append(self, target: Any, items: list[Any]) -> None:
+        target.extend(items)
+
+    def _set_items(self, target: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
+        # Hashing a nested tuple can take exponential time, and only names matter.
+        target.update({key: value for key, value in pairs if is_name(key)})
+
+    def _build(self, target: Any, state: Any) -> None:
+        """Here `state` is a state dict's `_metadata`."""
+
+    def _call(self, function: Any, arguments: Any) -> Any:
+        return _rebuild(function, arguments)
 
     def _pop_from(self, index: int) -> list[Any]:
         items = self._stack[index:]
         del self._stack[index:]
         return items
 
-    def _global(self, name: str) -> _Global:
+    def _global(self, name: str) -> Global:
         if (name := name.replace("torch.cuda.", "torch.")) not in _ALLOWED:
             raise self._refusal(name)
-        return _Global(name)
+        return Global(name)
 
     def _refusal(self, name: str) -> ShardprepError:
         return ShardprepError(
@@ -148,31 +175,36 @@ class PickleReader:
             "If you trust the file, load it yourself and save it with save_pretrained."
         )
 
-    def _storage(self, reference: Any) -> Storage:
-        match reference:
-            case ("storage", _Global(kind), str(key), _, count, *view) if is_count(count):
-                storage = Storage(key, _DTYPES[kind], count)
-                if not any(view) and self.storages.setdefault(key, storage) == storage:
+    def _storage(self, reference: Any) -> Any:
+        match reference[:7]:
+            case ("storage", Global(kind), key, _, count, *view) if is_count(count):
+                storage = Storage(key, DTYPES[kind], count)
+                is_whole = is_name(key) and not any(view)
+                if is_whole and self.storages.setdefault(key, storage) == storage:
                     return storage
         raise ValueError("storage")
 
 
-def _call(function: Any, arguments: Any) -> Any:
+def is_name(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and len(value) <= LONGEST_NAME
+
+
+def _rebuild(function: Any, arguments: Any) -> Any:
     match function.name.removeprefix(_REBUILD), arguments:
         case "collections.OrderedDict", ():
             return {}
         # transformers marks the tensors that it loads, and torch saves such attributes with them.
         case "parameter" | "parameter_with_state", (SavedTensor() as tensor, _, _, *_):
             return tensor
-        case name, (_Global(inner) as rebuild, _Global(kind), view, _) if (
+        case name, (Global(inner) as rebuild, Global(kind), view, _) if (
             name == _WITH_ATTRIBUTES and inner.startswith(_REBUILD) and kind in _TENSOR_CLASSES
         ):
-            return _call(rebuild, view)
+            return _rebuild(rebuild, view)
         # A further argument would be metadata such as a lazy negation, which changes the values.
         case "tensor_v2", (Storage() as storage, offset, shape, strides, _, _):
             dtype = storage.dtype
-        case "tensor_v3", (Storage() as storage, offset, shape, strides, _, _, _Global(name)):
-            dtype = _DTYPES[name]
+        case "tensor_v3", (Storage() as storage, offset, shape, strides, _, _, Global(name)):
+            dtype = DTYPES[name]
         case _:
             raise ValueError("call")
     if not (is_count(offset) and is_shape(shape) and len(strides) == len(shape)):

@@ -2,7 +2,7 @@
 
 from shardprep.base.errors import ShardprepError
 from shardprep.checkpoints.safetensors_file import read_safetensors
-from shardprep.checkpoints.torch_file import read_torch_legacy, read_torch_zip
+from shardprep.checkpoints.torch_file import SIGNATURES, read_state_dict
 from shardprep.storage.files import LFS_POINTER, File, damaged, lfs_pointer, truncated
 from shardprep.tensors.tensor import Tensor
 
@@ -12,18 +12,21 @@ GGUF_ADVICE = (
 )
 
 
-def read_weights(file: File) -> dict[str, Tensor]:
+def first_bytes(file: File) -> bytes:
     head = file.read(0, min(file.size, len(LFS_POINTER)))
     if head == LFS_POINTER:
         raise lfs_pointer(file.name)
     if len(head) < 9:
         raise truncated(file.name)
+    return head
+
+
+def read_weights(file: File) -> dict[str, Tensor]:
+    head = first_bytes(file)
     if head[8:9] == b"{" and head[4:8] == bytes(4):
         return read_safetensors(file, int.from_bytes(head[:8], "little"))
-    if head.startswith(b"PK\x03\x04"):
-        return read_torch_zip(file)
-    if head.startswith(b"\x80"):
-        return read_torch_legacy(file)
+    if head.startswith(SIGNATURES):
+        return read_state_dict(file, head)
     if head.startswith(b"GGUF"):
         raise ShardprepError(f"{file.name}: {GGUF_ADVICE}")
     raise damaged(file.name, "it is neither safetensors nor a PyTorch file")

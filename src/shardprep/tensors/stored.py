@@ -1,6 +1,8 @@
 """Tensors as they lie in a file."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from math import prod
 
 import numpy as np
@@ -10,8 +12,18 @@ from shardprep.geometry.cuts import Shape
 from shardprep.storage.files import Extent, File
 from shardprep.tensors.tensor import Tensor
 
+Fill = Callable[[Array], None]  # puts the next elements in a contiguous array
 
-class Stored(Tensor):
+
+class Flat(Tensor):
+    """One whose elements can be read from any point on, at no cost."""
+
+    @abstractmethod
+    def part(self, skipped: int, shape: Shape) -> "Flat":
+        """The elements from `skipped` on, in another shape."""
+
+
+class Stored(Flat):
     """Row-major bytes, `offset` past `base()`: a zip member's start costs a read to find."""
 
     extent: Extent
@@ -30,18 +42,67 @@ class Stored(Tensor):
         self._file, self._offset, self._base = file, offset, base
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
-        start, row_bytes = self._base() + self._offset, self.width * WIDTH[self.dtype]
-        with self._file.cursor(start + first * self.step * row_bytes, start + self.nbytes) as data:
-            for row, block in self.buffers(first):
-                data.read_at(start + row * row_bytes, raw_bytes(block))
+        with self.reading(first * self.step * self.width) as fill:
+            for _, block in self.buffers(first):
+                fill(block)
                 yield block
 
+    @contextmanager
+    def reading(self, skipped: int = 0) -> Iterator[Fill]:
+        """With no buffer of its own."""
+        start = self._base() + self._offset
+        position = start + skipped * WIDTH[self.dtype]
+
+        def fill(values: Array) -> None:
+            nonlocal position
+            cursor.read_at(position, raw_bytes(values))
+            position += values.nbytes
+
+        with self._file.cursor(position, start + self.nbytes) as cursor:
+            yield fill
+
     def part(self, skipped: int, shape: Shape) -> "Stored":
-        """The elements from `skipped` on, in another shape."""
         before = skipped * WIDTH[self.dtype]
         after = self.nbytes - before - prod(shape) * WIDTH[self.dtype]
         extent = Extent(self._file, self.extent.start + before, self.extent.stop - after)
         return Stored(self.dtype, shape, self._file, self._offset + before, self._base, extent)
+
+
+class Scattered(Flat):
+    """Row-major elements that run on from file to file, of which only one is open at a time.
+
+    `pieces(start, stop)` gives the vectors that make up that range of the elements.
+    """
+
+    def __init__(
+        self,
+        dtype: str,
+        shape: Shape,
+        extent: Extent | None,
+        pieces: Callable[[int, int], Iterator[Stored]],
+        skipped: int = 0,
+    ) -> None:
+        super().__init__(dtype, shape, extent)
+        self._pieces, self._skipped = pieces, skipped
+
+    def blocks(self, first: int = 0) -> Iterator[Array]:
+        start = self._skipped + first * self.step * self.width
+        pieces, left = self._pieces(start, self._skipped + prod(self.shape)), 0
+        with ExitStack() as stack:
+            for _, block in self.buffers(first):
+                unfilled = block.reshape(-1)
+                while len(unfilled):
+                    if not left:
+                        stack.close()
+                        piece = next(pieces)
+                        fill, left = stack.enter_context(piece.reading()), piece.rows
+                    count = min(left, len(unfilled))
+                    fill(unfilled[:count])
+                    unfilled, left = unfilled[count:], left - count
+                yield block
+
+    def part(self, skipped: int, shape: Shape) -> "Scattered":
+        return Scattered(self.dtype, shape, self.extent, self._pieces, self._skipped + skipped)
 
 
 class Strided(Tensor):

@@ -1,0 +1,133 @@
+"""torch's distributed checkpoints: `.metadata` says where in the ranks' files each chunk lies."""
+
+import re
+from array import array
+from collections import defaultdict
+from math import prod
+
+import numpy as np
+
+from shardprep.base import limits
+from shardprep.base.errors import ShardprepError, some_of
+from shardprep.checkpoints.training.dcp.chunks import Chunked, ChunkReader, covers_once
+from shardprep.checkpoints.training.dcp.contents import model_names
+from shardprep.checkpoints.training.dcp.metadata import Metadata, read_metadata
+from shardprep.checkpoints.training.format import StepFolder, Trained, TrainingFormat, two_saves
+from shardprep.checkpoints.weights_file import first_bytes
+from shardprep.storage.files import File, damaged, too_large
+from shardprep.tensors.tensor import Tensor
+
+_METADATA = ".metadata"
+_FEWEST_COUNTERS, _MOST_COUNTERS = 3, 8  # that are read from each file
+_SAVE_AGAIN = "Load it with torch, and save it again with dcp.save's default options."
+
+
+def _read(folder: StepFolder) -> Trained:
+    if not folder.has(_METADATA):
+        raise _no_metadata(folder)
+    index = folder.file(_METADATA)
+    metadata, notes = read_metadata(index), list[str]()
+    if metadata.transform:
+        raise ShardprepError(
+            f"{folder.label} was written through {metadata.transform:.60}, so it can't be "
+            f"streamed. {_SAVE_AGAIN}"
+        )
+    names = model_names(metadata, folder.label, notes)
+    reader = ChunkReader(_data_files(folder, index, metadata))
+    tensors: dict[str, Tensor] = {
+        name: _tensor(index, metadata, stored, reader) for name, stored in names.items()
+    }
+    _check_steps(folder, index, metadata, reader)
+    has_masters = any(t.dtype == "F32" and len(t.shape) > 1 for t in tensors.values())
+    return Trained(tensors, [index, *reader.files], has_masters, notes)
+
+
+def _no_metadata(folder: StepFolder) -> ShardprepError:
+    if any(name.endswith(_METADATA) for name in folder.names()):
+        return ShardprepError(
+            f"{folder.label} has a metadata file for each rank, from a save with "
+            f"use_collectives=False, and none for the whole. {_SAVE_AGAIN}"
+        )
+    return ShardprepError(
+        f"The distributed checkpoint {folder.label} lacks its {_METADATA}. Copy that too: a "
+        "pattern such as * leaves it out. If it was never written, the save did not finish."
+    )
+
+
+def _data_files(folder: StepFolder, index: File, metadata: Metadata) -> list[File]:
+    if not metadata.numbers:
+        raise damaged(index.name, "it names no files")
+    if len(metadata.numbers) > limits.WEIGHT_FILES:
+        raise too_large(index.name, "its count of files", limits.WEIGHT_FILES)
+    if missing := [name for name in metadata.numbers if not folder.has(name)]:
+        raise ShardprepError(
+            f"The distributed checkpoint {folder.label} lacks {some_of(missing)}. Copy every "
+            "rank's files into it, from every node."
+        )
+    files = list(map(folder.file, metadata.numbers))
+    for number, file in enumerate(files):
+        if file.size != (size := metadata.ends[number]):
+            first_bytes(file)
+            raise ShardprepError(
+                f"{file.name} has {file.size:,} bytes, where {_METADATA} says {size:,}. It is "
+                "truncated, or from another save: copy all the files of one step again."
+            )
+    return files
+
+
+def _tensor(index: File, metadata: Metadata, name: str, reader: ChunkReader) -> Chunked:
+    """Takes its rows out of `metadata`, so that they are not held twice."""
+    dtype, shape, chunks = metadata.layouts.pop(name)
+    listed = metadata.places.pop(name, array("q"))
+    if dtype is None:
+        raise ShardprepError(
+            f"{name:.200} in {index.name} has a type that shardprep cannot read. "
+            "Use a copy of the model in float16, bfloat16 or float32."
+        )
+    axes, places, at = len(shape), {}, 0
+    while at < len(listed):
+        stop = at + 1 + listed[at]
+        places[tuple(listed[at + 1 : stop]) or (0,) * axes] = listed[stop : stop + 3]
+        at = stop + 3
+    unfit = damaged(index.name, f"the chunks of {name:.200} do not make up the whole tensor")
+    rows = np.frombuffer(chunks, np.int64).reshape(-1, 2 * axes + 1)
+    boxes = rows[:, :-1].reshape(len(rows), 2, axes)
+    boxes = boxes[boxes[:, 1].all(axis=1)]  # a rank may have none of a small tensor
+    found = [places.get(tuple(offsets)) for offsets in boxes[:, 0].tolist()]
+    if None in found or not covers_once(shape, boxes):
+        raise unfit
+    table = np.array(found, np.int64).reshape(-1, 3)
+    if prod(shape) > sum(table[:, 2].tolist()):
+        raise unfit
+    return Chunked(name, dtype, shape, boxes, table, reader)
+
+
+def _check_steps(folder: StepFolder, index: File, metadata: Metadata, reader: ChunkReader) -> None:
+    """An optimizer counts each parameter's steps, and torch deals those counters to the files.
+
+    They can differ between parameters. Files that are each of one mind, and disagree, were mixed.
+    """
+    counters: dict[tuple[str, File], list[Tensor]] = defaultdict(list)
+    for name, layout in list(metadata.layouts.items()):
+        optimizer, found, _ = name.partition("state.")
+        if found and name.endswith(".step") and layout.dtype and layout.shape == ():
+            counter = _tensor(index, metadata, name, reader)
+            assert counter.extent
+            counters[optimizer, counter.extent.file].append(counter)
+
+    def counts(tensors: list[Tensor]) -> set[float]:
+        spread = tensors[:: -(-len(tensors) // _MOST_COUNTERS)]
+        return {float(tensor.whole()) for tensor in spread}
+
+    telling = {key: some for key, some in counters.items() if len(some) >= _FEWEST_COUNTERS}
+    seen = dict(zip(telling, folder.each(counts, telling.values()), strict=True))
+    uneven = {optimizer for (optimizer, _), steps in seen.items() if len(steps) > 1}
+    firsts: dict[str, tuple[File, float]] = {}
+    for (optimizer, file), steps in seen.items():
+        other, theirs = firsts.setdefault(optimizer, (file, min(steps)))
+        if optimizer not in uneven and other is not file and theirs != min(steps):
+            how = f"their optimizers took {theirs:.0f} and {min(steps):.0f} steps"
+            raise two_saves(other.name, file.name, how)
+
+
+DCP = TrainingFormat("torch distributed checkpoint", re.compile(r"\.metadata|.+\.distcp"), _read)

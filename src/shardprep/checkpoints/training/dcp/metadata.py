@@ -1,0 +1,167 @@
+"""Reads `.metadata`: a pickle with several objects for each chunk, of which there can be millions.
+
+So the objects become rows of integers as they arrive, and only what is referred to again is kept.
+"""
+
+import re
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardprep.base import limits
+from shardprep.base.json_files import is_count
+from shardprep.checkpoints.torch_file import pickle_stream
+from shardprep.checkpoints.torch_pickle import DTYPES, Global, is_name
+from shardprep.checkpoints.training.objects import Inert, LenientReader
+from shardprep.checkpoints.weights_file import first_bytes
+from shardprep.geometry.cuts import Shape, is_shape
+from shardprep.storage.files import File, damaged, too_large
+
+MOST_BYTES = 256_000_000
+MOST_CHUNKS = 2_000_000
+MOST_OBJECTS = 3_000_000  # alive at once
+
+_MOMENT = re.compile(r"\.(max_)?exp_avg(_sq)?\Z")
+_LONG_BINGET = ord("j")
+_SCAN_BYTES = 2**22
+
+
+class Layout(NamedTuple):
+    dtype: str | None  # None for one that shardprep does not know
+    shape: Shape
+    chunks: "array[int]"  # each one's offsets, then its sizes, then 0 so that a scalar's is there
+
+
+@dataclass
+class Metadata:
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    # For each chunk of a tensor: its count of axes, its offsets, its file's number, start and size.
+    places: dict[str, "array[int]"] = field(default_factory=lambda: defaultdict(lambda: array("q")))
+    numbers: dict[str, int] = field(default_factory=dict)  # of the files
+    ends: dict[int, int] = field(default_factory=dict)  # where each file's last chunk stops
+    paths: dict[Any, Any] = field(default_factory=dict)  # each name's keys in the nested dict
+    transform: str | None = None  # through which some chunks were written
+
+
+def read_metadata(file: File) -> Metadata:
+    if file.size > MOST_BYTES:
+        raise too_large(file.name, "its size", MOST_BYTES)
+    first_bytes(file)
+    reader = _Reader(file)
+    match reader.load():
+        case Inert("Metadata", state) if "state_dict_metadata" in (fields := _fields(state)):
+            paths = fields.get("planner_data")
+            reader.found.paths = paths if isinstance(paths, dict) else {}
+            return reader.found
+    raise damaged(file.name, f"its pickle is not {reader.expected}")
+
+
+class _Reader(LenientReader):
+    expected = "the metadata of a distributed checkpoint"
+
+    def __init__(self, file: File) -> None:
+        super().__init__(pickle_stream(file, MOST_BYTES, min(file.size, _SCAN_BYTES)), file.name)
+        self.found, self._fetched = Metadata(), _fetched(file)
+        self._remembered = self._chunks = self._places = 0
+        self._objects_before = sys.getallocatedblocks()
+
+    def _check_cost(self) -> None:
+        if not self._steps % 50_000:
+            objects = sys.getallocatedblocks() - self._objects_before
+            if objects + len(self._stack) + len(self._marks) > MOST_OBJECTS:
+                raise too_large(self._name, "its count of objects", MOST_OBJECTS)
+
+    def _check_chunks(self, count: int) -> None:
+        if count > MOST_CHUNKS:
+            raise too_large(self._name, "its count of chunks", MOST_CHUNKS)
+
+    def _remember(self, index: int | None, value: Any) -> None:
+        index = self._remembered if index is None else index
+        self._remembered += 1
+        if index < 256 or index in self._fetched:
+            self._memo[index] = value
+
+    def _build(self, target: Any, state: Any) -> None:
+        if not isinstance(target, Inert):
+            return
+        target.state = self._layout(state) if target.kind == "TensorStorageMetadata" else state
+
+    def _layout(self, state: Any) -> Layout:
+        fields, rows = _fields(state), array("q")
+        shape, properties = _shape(fields["size"]), fields["properties"].state
+        dtype = properties[0] if isinstance(properties, tuple) else properties["dtype"]
+        self._chunks += len(fields["chunks"])
+        self._check_chunks(self._chunks)
+        for chunk in fields["chunks"]:
+            offsets, sizes = (_shape(_fields(chunk.state)[key]) for key in ("offsets", "sizes"))
+            if not len(offsets) == len(sizes) == len(shape):
+                raise ValueError("chunk")
+            rows.extend(chain(offsets, sizes, [0]))
+        return Layout(DTYPES.get(dtype.name) if isinstance(dtype, Global) else None, shape, rows)
+
+    def _set_items(self, target: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
+        others = []
+        for key, value in pairs:
+            kind = value.kind if isinstance(value, Inert) else None
+            if kind == "_StorageInfo":
+                self._add_place(_fields(key.state), _fields(value.state))
+            elif kind == "TensorStorageMetadata":
+                self._add_layout(key, value.state)
+                value.state = None  # its chunks were counted once, so it may be used once
+            else:
+                others.append((key, value))
+        super()._set_items(target, others)
+
+    def _add_layout(self, name: Any, layout: Any) -> None:
+        if not (is_name(name) and isinstance(layout, Layout)):
+            raise ValueError("tensor")
+        if not _MOMENT.search(name):
+            self.found.layouts[name] = layout
+        if len(self.found.layouts) > limits.TENSORS:
+            raise too_large(self._name, "its count of tensors", limits.TENSORS)
+
+    def _add_place(self, index: dict[str, Any], info: dict[str, Any]) -> None:
+        found, path, start, size = self.found, info["relative_path"], info["offset"], info["length"]
+        if not (is_name(path) and is_name(index["fqn"]) and is_count(start) and is_count(size)):
+            raise ValueError("place")
+        self._places += 1
+        self._check_chunks(self._places)
+        number = found.numbers.setdefault(path, len(found.numbers))
+        found.ends[number] = max(found.ends.get(number, 0), start + size)
+        match info.get("transform_descriptors"):
+            case [str(transform), *_]:
+                found.transform = transform
+        if index["fqn"] in found.layouts:
+            offsets = _shape(index.get("offset") or ())
+            found.places[index["fqn"]].extend((len(offsets), *offsets, number, start, size))
+
+
+def _fields(state: Any) -> dict[str, Any]:
+    """A dataclass's, which come second if it has slots."""
+    fields = state[1] if isinstance(state, tuple) and len(state) == 2 else state
+    return fields if isinstance(fields, dict) else {}
+
+
+def _shape(value: Any) -> Shape:
+    if not is_shape(value):
+        raise ValueError("shape")
+    return tuple(value)
+
+
+def _fetched(file: File) -> set[int]:
+    """The memo's indices that the pickle may fetch: whatever follows a LONG_BINGET's byte."""
+    indices: set[int] = set()
+    for start in range(0, file.size, _SCAN_BYTES):
+        data = np.frombuffer(file.read(start, min(_SCAN_BYTES + 4, file.size - start)), np.uint8)
+        at = np.flatnonzero(data[:-4] == _LONG_BINGET)
+        found = np.stack([data[at + byte] for byte in range(1, 5)], 1).view("<u4")
+        indices.update(np.unique(found[found < file.size]).tolist())
+        if len(indices) > MOST_OBJECTS:
+            raise too_large(file.name, "its count of objects", MOST_OBJECTS)
+    return indices

@@ -1,0 +1,81 @@
+"""Reads a PEFT LoRA adapter and folds it into the base model."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from shardprep.base import limits
+from shardprep.base.errors import ShardprepError
+from shardprep.base.json_files import parse_object
+from shardprep.checkpoints.checkpoint import was_not_gathered
+from shardprep.checkpoints.training import find_saves
+from shardprep.checkpoints.weights_file import read_weights
+from shardprep.families.blueprint import Blueprint
+from shardprep.prepare.adapter.keys import sort_keys
+from shardprep.prepare.adapter.merging import merge
+from shardprep.prepare.adapter.model import Model
+from shardprep.prepare.adapter.settings import CONFIG, Settings
+from shardprep.storage.addresses import StrPath, recorded_commit
+from shardprep.storage.files import File
+from shardprep.storage.local.file import LocalFile
+from shardprep.storage.location import Location, Origin
+from shardprep.storage.opening import open_location
+from shardprep.tensors.tensor import Tensor
+
+__all__ = ["CONFIG", "Adapter", "open_adapters"]
+
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_model_fsdp.bin")
+
+
+class Adapter:
+    def __init__(self, location: Location) -> None:
+        self.location, label = location, location.label
+        if not location.has(CONFIG):
+            raise _not_an_adapter(location)
+        self.config = parse_object(location.read(CONFIG, limits.CONFIG_BYTES), f"{label}/{CONFIG}")
+        self._settings = Settings(label, self.config)
+        self._tensors, self.files = _read_tensors(location)
+
+    def merged_into(
+        self, config: dict[str, Any], blueprint: Blueprint, tensors: dict[str, Tensor]
+    ) -> tuple[dict[str, Any], Blueprint, dict[str, Tensor]]:
+        """The model that peft computes with the adapter loaded and not merged."""
+        model = Model(config, blueprint, dict(tensors))
+        merge(model, sort_keys(self._tensors, self._settings), self._settings)
+        return model.config, model.blueprint, model.in_order()
+
+
+def _read_tensors(location: Location) -> tuple[dict[str, Tensor], list[File]]:
+    """From the training checkpoint beside its config, if the adapter's own file is of no use."""
+    if weights := next(filter(location.has, _WEIGHTS), None):
+        file = LocalFile(location.local_path(weights))
+        if not was_not_gathered(tensors := read_weights(file)):
+            return tensors, [file]
+    if saves := find_saves(location):
+        trained = saves.read()
+        return trained.tensors, trained.files
+    if weights:
+        raise ShardprepError(
+            f"{location.label}/{weights} lacks the adapter's weights, as ZeRO-3 leaves a file "
+            "that is saved without gathering them. Give --adapter a checkpoint-N folder that has "
+            "the ranks' files, or save it again with stage3_gather_16bit_weights_on_model_save."
+        )
+    raise _not_an_adapter(location)
+
+
+def _not_an_adapter(location: Location) -> ShardprepError:
+    cure = "Give --adapter the folder that peft's save_pretrained wrote."
+    if find_saves(location):
+        cure = 'If it is of a peft run, model.peft_config["default"].save_pretrained(FOLDER) adds it.'
+        return ShardprepError(f"The training checkpoint {location.label} has no {CONFIG}. {cure}")
+    return ShardprepError(
+        f"{location.label} is not a PEFT adapter: it needs {CONFIG} and {_WEIGHTS[0]}. {cure}"
+    )
+
+
+def open_adapters(
+    addresses: StrPath | Sequence[StrPath] | None, merged: Sequence[Origin] = ()
+) -> list[Adapter]:
+    """One that is among those `merged` before is taken at the same commit."""
+    given = [addresses] if isinstance(addresses, str | os.PathLike) else addresses or []
+    return [Adapter(open_location(one, (CONFIG,), recorded_commit(one, merged))) for one in given]
