@@ -17,7 +17,6 @@ from shardprep.prepare.adapter.model import Model
 from shardprep.prepare.adapter.settings import CONFIG, Settings
 from shardprep.storage.addresses import StrPath, recorded_commit
 from shardprep.storage.files import File
-from shardprep.storage.local.file import LocalFile
 from shardprep.storage.location import Location, Origin
 from shardprep.storage.opening import open_location
 from shardprep.tensors.tensor import Tensor
@@ -36,6 +35,16 @@ class Adapter:
         self._settings = Settings(label, self.config)
         self._tensors, self.files = _read_tensors(location)
 
+    @property
+    def file(self) -> File:
+        return self.files[0]
+
+    def apply(self, blueprint: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        model = Model({}, blueprint, dict(tensors))
+        model.untie_if_changed = lambda: None  # type: ignore[method-assign]
+        merge(model, sort_keys(self._tensors, self._settings), self._settings)
+        return model.tensors
+
     def merged_into(
         self, config: dict[str, Any], blueprint: Blueprint, tensors: dict[str, Tensor]
     ) -> tuple[dict[str, Any], Blueprint, dict[str, Tensor]]:
@@ -48,7 +57,7 @@ class Adapter:
 def _read_tensors(location: Location) -> tuple[dict[str, Tensor], list[File]]:
     """From the training checkpoint beside its config, if the adapter's own file is of no use."""
     if weights := next(filter(location.has, _WEIGHTS), None):
-        file = LocalFile(location.local_path(weights))
+        file = location.local_file(weights)
         if not was_not_gathered(tensors := read_weights(file)):
             return tensors, [file]
     if saves := find_saves(location):
@@ -66,7 +75,9 @@ def _read_tensors(location: Location) -> tuple[dict[str, Tensor], list[File]]:
 def _not_an_adapter(location: Location) -> ShardprepError:
     cure = "Give --adapter the folder that peft's save_pretrained wrote."
     if find_saves(location):
-        cure = 'If it is of a peft run, model.peft_config["default"].save_pretrained(FOLDER) adds it.'
+        cure = (
+            'If it is of a peft run, model.peft_config["default"].save_pretrained(FOLDER) adds it.'
+        )
         return ShardprepError(f"The training checkpoint {location.label} has no {CONFIG}. {cure}")
     return ShardprepError(
         f"{location.label} is not a PEFT adapter: it needs {CONFIG} and {_WEIGHTS[0]}. {cure}"
