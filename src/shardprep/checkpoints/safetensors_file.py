@@ -1,12 +1,13 @@
 """The header of a safetensors file. The library can't read a slice without the whole tensor."""
 
+from functools import lru_cache
 from typing import Any
 
 from shardprep.base import limits
 from shardprep.base.dtypes import WIDTH
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import is_count, parse_object
-from shardprep.geometry.cuts import is_shape
+from shardprep.geometry.cuts import Shape, is_shape
 from shardprep.storage.files import File, damaged, too_large, truncated
 from shardprep.tensors.stored import Stored
 from shardprep.tensors.tensor import Tensor
@@ -30,6 +31,12 @@ def read_safetensors(file: File, header_size: int) -> dict[str, Tensor]:
     return dict(tensors)
 
 
+@lru_cache(maxsize=256)
+def _shared(dtype: str, shape: Shape) -> tuple[str, Shape]:
+    """One copy for all the tensors that are alike, of which a mixture has hundreds of thousands."""
+    return dtype, shape
+
+
 def _tensor(file: File, data_start: int, name: str, entry: Any) -> Stored:
     match entry:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, stop]} if (
@@ -40,7 +47,7 @@ def _tensor(file: File, data_start: int, name: str, entry: Any) -> Stored:
                     f"{name:.200} in {file.name} has type {dtype:.20}, which shardprep cannot "
                     "read. Use a copy of the model in float16, bfloat16 or float32."
                 )
-            tensor = Stored(dtype, tuple(shape), file, data_start + start)
+            tensor = Stored(*_shared(dtype, tuple(shape)), file, data_start + start)
             if tensor.nbytes == stop - start:
                 return tensor
     raise damaged(file.name, f"its entry for {name:.200} makes no sense")

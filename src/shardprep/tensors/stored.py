@@ -18,6 +18,8 @@ Fill = Callable[[Array], None]  # puts the next elements in a contiguous array
 class Flat(Tensor):
     """One whose elements can be read from any point on, at no cost."""
 
+    __slots__ = ()
+
     @abstractmethod
     def part(self, skipped: int, shape: Shape) -> "Flat":
         """The elements from `skipped` on, in another shape."""
@@ -25,6 +27,8 @@ class Flat(Tensor):
 
 class Stored(Flat):
     """Row-major bytes, `offset` past `base()`: a zip member's start costs a read to find."""
+
+    __slots__ = ("_base", "_file", "_offset")
 
     extent: Extent
 
