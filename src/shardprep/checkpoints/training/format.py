@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from shardprep.base.errors import ShardprepError
-from shardprep.storage.files import File
+from shardprep.storage.files import File, too_large
 from shardprep.storage.location import Location
 from shardprep.tensors.tensor import Tensor
 
@@ -44,6 +44,11 @@ class StepFolder(NamedTuple):
 
     def file(self, name: str) -> File:
         return self.location.file(self._inside(name))
+
+    def local_file(self, name: str, limit: int) -> File:
+        if self.location.size(self._inside(name)) > limit:
+            raise too_large(f"{self.label}/{name}", "its size", limit)
+        return self.location.local_file(self._inside(name))
 
     def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """In order, with as many at once as the store is worth."""

@@ -9,7 +9,7 @@ from shardprep.geometry.axes import shape_of
 from shardprep.geometry.cuts import Shape
 from shardprep.prepare.matching import same_values
 from shardprep.tensors.lora import Sum
-from shardprep.tensors.rows import Joined, row_range
+from shardprep.tensors.rows import reshaped, row_range
 from shardprep.tensors.tensor import Tensor
 
 _TIE = "tie_word_embeddings"
@@ -82,7 +82,7 @@ class Model:
         shortened: dict[tuple[int, Shape], Tensor] = {}
         for name, tensor in list(self.tensors.items()):
             if (shape := self.shape(name)) < tensor.shape:
-                rows = Joined([row_range(tensor, 0, shape[0])], shape)
+                rows = reshaped(row_range(tensor, 0, shape[0]), shape)
                 self.tensors[name] = shortened.setdefault((id(tensor), shape), rows)
 
     def add_bias(self, key: str, near: Tensor) -> bool:

@@ -11,7 +11,7 @@ from shardprep.base import limits
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.checkpoints.training.dcp.chunks import Chunked, ChunkReader, covers_once
 from shardprep.checkpoints.training.dcp.contents import model_names
-from shardprep.checkpoints.training.dcp.metadata import Metadata, read_metadata
+from shardprep.checkpoints.training.dcp.metadata import MOST_BYTES, Metadata, read_metadata
 from shardprep.checkpoints.training.format import StepFolder, Trained, TrainingFormat, two_saves
 from shardprep.checkpoints.weights_file import first_bytes
 from shardprep.storage.files import File, damaged, too_large
@@ -25,7 +25,7 @@ _SAVE_AGAIN = "Load it with torch, and save it again with dcp.save's default opt
 def _read(folder: StepFolder) -> Trained:
     if not folder.has(_METADATA):
         raise _no_metadata(folder)
-    index = folder.file(_METADATA)
+    index = folder.local_file(_METADATA, MOST_BYTES)
     metadata, notes = read_metadata(index), list[str]()
     if metadata.transform:
         raise ShardprepError(
@@ -106,6 +106,7 @@ def _check_steps(folder: StepFolder, index: File, metadata: Metadata, reader: Ch
     """An optimizer counts each parameter's steps, and torch deals those counters to the files.
 
     They can differ between parameters. Files that are each of one mind, and disagree, were mixed.
+    Nothing else in the format tells a file's step.
     """
     counters: dict[tuple[str, File], list[Tensor]] = defaultdict(list)
     for name, layout in list(metadata.layouts.items()):

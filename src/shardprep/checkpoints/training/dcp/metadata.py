@@ -50,8 +50,6 @@ class Metadata:
 
 
 def read_metadata(file: File) -> Metadata:
-    if file.size > MOST_BYTES:
-        raise too_large(file.name, "its size", MOST_BYTES)
     first_bytes(file)
     reader = _Reader(file)
     match reader.load():
