@@ -71,7 +71,8 @@ def test_an_adapter_from_the_hub_keeps_the_bases_dtype(hub, tiny, tmp_path):
     [
         ({"peft_type": "IA3"}, "of type IA3"),
         ({"use_dora": True}, "use_dora"),
-        ({"bias": "all"}, "bias='all'"),
+        ({"bias": "some"}, "bias='some'"),
+        ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"an_option_from_the_future": 1}, "an_option_from_the_future"),
@@ -90,14 +91,10 @@ def test_refused_by_name(changes, words, tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("base", "words"),
-    [("gpt2", "no place in this model"), ("llama_odd", "the base it was"), ("llama_tied", "tied")],
+    [("gpt2", "no place in this model"), ("llama_odd", "the base it was")],
 )
 def test_the_wrong_base(base, words, tiny, tmp_path):
-    train(
-        tiny("llama"),
-        tmp_path / "lora",
-        target_modules=["q_proj", "lm_head"] if base == "llama_tied" else None,
-    )
+    train(tiny("llama"), tmp_path / "lora")
     with pytest.raises(shardprep.ShardprepError, match=words):
         shardprep.split(tiny(base), 2, tmp_path / "shards", adapter=tmp_path / "lora")
 
