@@ -18,6 +18,11 @@ _model = click.option(
     "--model", required=True, metavar="MODEL", help="A Hub id, a model folder or a shard folder."
 )
 _revision = click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
+_config = click.option(
+    "--config",
+    metavar="MODEL",
+    help="For a training checkpoint: this model's config and tokenizer.",
+)
 _dtype = click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "float32"]),
@@ -52,6 +57,7 @@ def commands() -> None:
 @_quantize
 @_revision
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@_config
 def plan(as_json: bool, **options: Any) -> None:
     """Show which tp fits, without reading any weights."""
     from shardprep.commands.reports import plan_table
@@ -90,6 +96,7 @@ def plan(as_json: bool, **options: Any) -> None:
 @click.option("--download", is_flag=True, help="Keep Hub weights in the cache; don't stream them.")
 @click.option("--push", metavar="REPO", help="Then upload to this Hub repo, private if it is new.")
 @_force
+@_config
 def split(**options: Any) -> None:
     """Cut a model into one folder of shards for each rank.
 
@@ -112,6 +119,7 @@ def split(**options: Any) -> None:
     "--rank", "ranks", type=int, multiple=True, metavar="N", help="Only this rank. Repeatable."
 )
 @_revision
+@_config
 def verify(**options: Any) -> None:
     """Check every file and checksum in SHARDS."""
     shardprep.verify(**options)
@@ -126,8 +134,9 @@ def verify(**options: Any) -> None:
 @_part_size
 @_revision
 @click.option("--force", is_flag=True, help="Replace shards or an unfinished merge in the folder.")
+@_config
 def merge(**options: Any) -> None:
-    """Turn SHARDS back into an ordinary checkpoint."""
+    """Turn SHARDS, or a ZeRO or torch distributed checkpoint, into an ordinary one."""
     click.echo(f"Wrote {shardprep.merge(**options)}, which from_pretrained loads.")
 
 

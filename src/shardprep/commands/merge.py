@@ -10,13 +10,14 @@ from shardprep.base.json_files import dump_object
 from shardprep.base.messages import say
 from shardprep.base.sizes import parse_size
 from shardprep.checkpoints.side_files import read_side_files
+from shardprep.checkpoints.with_config import parts_of
 from shardprep.geometry.plan import make_plan
 from shardprep.layouts.merged import INDEX, MERGED
 from shardprep.prepare.forms import as_usually_stored
 from shardprep.prepare.model import in_source_shapes
-from shardprep.prepare.reading import read_shards
+from shardprep.prepare.reading import open_model, read_shards, read_source
 from shardprep.storage.addresses import StrPath
-from shardprep.storage.opening import open_destination, open_location
+from shardprep.storage.opening import open_destination
 from shardprep.write.folder import write_folder
 from shardprep.write.job import Job
 
@@ -30,15 +31,19 @@ def merge(
     force: bool = False,
     revision: str | None = None,
     dtype: str | None = None,
+    config: StrPath | None = None,
 ) -> Path:
-    """Put shards back together as a checkpoint that `from_pretrained` loads, and return it.
+    """Write shards, or a training checkpoint, as one that `from_pretrained` loads; return it.
 
     A quantized source comes back as it was, unless `dtype` asks for floats.
     """
     part_size, destination = parse_size(max_part_size, "--max-part-size"), open_destination(output)
-    source = open_location(shards, (MANIFEST,), revision)
+    source = open_model(shards, revision, config=config, marker=MANIFEST)
     cast_to = None if dtype is None else parse_dtype(dtype)
-    found = read_shards(source, keep=cast_to is None)
+    found = (read_shards if source.has(MANIFEST) else read_source)(source, keep=cast_to is None)
+    cast_to = found.dtype_for(cast_to)
+    for note in found.notes:
+        say(note)
     model = found.model.tie()
     if model.quantize:
         say(
@@ -54,5 +59,5 @@ def merge(
     side_files["config.json"] = dump_object(contents.config)
     tensors, index = list(contents.tensors.values()), MERGED.index(plan)
     job = Job(plan, MERGED, tensors, found.files, side_files, "", INDEX, lambda *_: index)
-    write_folder(job, destination, [source], force, "Merging")
+    write_folder(job, destination, parts_of(source), force, "Merging")
     return Path(destination.label)

@@ -82,14 +82,15 @@ def plan(
     dtype: str | None = None,
     quantize: str | None = None,
     revision: str | None = None,
+    config: StrPath | None = None,
 ) -> Report:
     """Size the shards for each tp from headers alone. Returns what `--json` prints."""
     check_quantize(quantize)
     gpus, gpu_bytes = hardware(gpus, gpu_memory)
     cast_to = None if dtype is None else parse_dtype(dtype)
-    source = open_model(model, revision)
+    source = open_model(model, revision, config=config)
     found = read_source_or_config(source, keep=not (cast_to or quantize))
-    prepared = found.model.tie(rows=2).in_precision(cast_to, quantize)
+    prepared = found.model.tie(rows=2).in_precision(found.dtype_for(cast_to), quantize)
     largest = prepared.blueprint.largest_tp
     if tp is not None:
         check_tp(tp)

@@ -13,6 +13,7 @@ from shardprep.base.messages import say
 from shardprep.base.sizes import parse_size
 from shardprep.checkpoints.licence import read_licence
 from shardprep.checkpoints.side_files import read_side_files
+from shardprep.checkpoints.with_config import parts_of
 from shardprep.encodings.quantizing import check_quantize
 from shardprep.geometry.plan import check_tp, make_plan
 from shardprep.layouts import choose_layout
@@ -46,6 +47,7 @@ def split(
     download: bool = False,
     push: str | None = None,
     force: bool = False,
+    config: StrPath | None = None,
 ) -> Path:
     """Cut a model for `tp` ranks and return the shard folder.
 
@@ -58,8 +60,9 @@ def split(
     cast_to = None if dtype is None else parse_dtype(dtype)
     destination = None if output is None else open_destination(output)
 
-    location, adapters = open_model(model, revision, download), open_adapters(adapter)
+    location, adapters = open_model(model, revision, download, config), open_adapters(adapter)
     source = read_source(location, bool(adapters), keep=not (cast_to or quantize))
+    cast_to = source.dtype_for(cast_to)
     history = source.history or History(location.origin, read_licence(location))
     destination = destination or open_destination(f"{history.origin.short_name}-tp{tp}")
     source.model.blueprint.check_tp(tp)
@@ -97,14 +100,14 @@ def split(
         plan,
         chosen,
         list(contents.tensors.values()),
-        source.files + [adapter.file for adapter in adapters],
+        source.files + [file for adapter in adapters for file in adapter.files],
         side_files,
         settings=json.dumps([location.origin.commit, [adapter.config for adapter in adapters]]),
         closing_name=MANIFEST,
         closing=draft.completed,
     )
     if not write_folder(
-        job, destination, [location, words or location, *trained], force, "Splitting"
+        job, destination, [*parts_of(location), words or location, *trained], force, "Splitting"
     ):
         say(f"{destination.label} already holds these shards.")
     if push is not None:

@@ -25,6 +25,7 @@ def verify(
     adapter: StrPath | Sequence[StrPath] | None = None,
     ranks: Sequence[int] | None = None,
     revision: str | None = None,
+    config: StrPath | None = None,
 ) -> None:
     """Check every file of a shard folder, and raise ShardprepError naming each bad one.
 
@@ -35,8 +36,9 @@ def verify(
     folder = open_location(shards, (MANIFEST,), revision)
     manifest = read_manifest(folder)
     tp = manifest.plan.tp
-    if adapter and source is None:
-        raise UsageError("--adapter is for a comparison with the source. Add --source MODEL.")
+    if (adapter or config) and source is None:
+        flag = "--adapter" if adapter else "--config"
+        raise UsageError(f"{flag} is for a comparison with the source. Add --source MODEL.")
     if any(rank not in range(tp) for rank in ranks or ()):
         raise UsageError(f"These shards have ranks 0 to {tp - 1}. Give --rank one of those.")
     problems = bad_files(folder, manifest, sorted(set(ranks or range(tp))))
@@ -50,18 +52,21 @@ def verify(
             problems.append("If this machine holds only some ranks, name each with --rank.")
         raise ShardprepError("\n  ".join([f"{folder.label} failed verification:", *problems]))
     if source is not None:
-        _compare_with_source(manifest, source, adapter)
+        _compare_with_source(manifest, source, adapter, config)
 
 
 def _compare_with_source(
-    manifest: Manifest, source: StrPath, adapter: StrPath | Sequence[StrPath] | None
+    manifest: Manifest,
+    source: StrPath,
+    adapter: StrPath | Sequence[StrPath] | None,
+    config: StrPath | None,
 ) -> None:
     adapters, merged = open_adapters(adapter, manifest.history.adapters), manifest.history.adapters
     if len(adapters) != len(merged):
         names = ", then ".join(origin.name for origin in merged) or "no adapter"
         cure = "Add --adapter for each, in that order" if merged else "Leave out --adapter"
         raise UsageError(f"These shards have {names} merged in. {cure}.")
-    location = open_model(source, recorded_commit(source, [manifest.history.origin]))
+    location = open_model(source, recorded_commit(source, [manifest.history.origin]), config=config)
     model = read_source(location, bool(adapters), keep=not manifest.history.steps).model
     for steps in _histories(manifest):
         if not (

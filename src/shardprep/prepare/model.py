@@ -63,10 +63,10 @@ class Prepared:
         return self.adapted(adapters).tie().in_precision(dtype, quantize, self, experts)
 
     def adapted(self, adapters: Sequence[Adapter]) -> "Prepared":
-        tensors = self.tensors
+        config, blueprint, tensors = self.config, self.blueprint, self.tensors
         for adapter in adapters:
-            tensors = adapter.apply(self.blueprint, tensors)
-        return replace(self, tensors=tensors)
+            config, blueprint, tensors = adapter.merged_into(config, blueprint, tensors)
+        return replace(self, config=config, blueprint=blueprint, tensors=tensors)
 
     def tie(self, rows: int | None = None) -> "Prepared":
         """Leave out what may be tied and has the same values, in all rows or the first `rows`."""

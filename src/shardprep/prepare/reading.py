@@ -10,7 +10,7 @@ from typing import Any
 from shardprep import families
 from shardprep.base import limits
 from shardprep.base.dtypes import CODES, FLOATS, NAMES, WIDTH
-from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.errors import ShardprepError
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import parse_object
 from shardprep.checkpoints.checkpoint import (
@@ -20,6 +20,7 @@ from shardprep.checkpoints.checkpoint import (
     read_config,
 )
 from shardprep.checkpoints.shard_folder import read_shard_folder
+from shardprep.checkpoints.with_config import with_config
 from shardprep.encodings.declared import Declared
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.recognition import spare_names
@@ -49,10 +50,27 @@ class Source:
     files: list[File]
     notes: list[str]
     history: History | None = None  # set for a shard folder
+    default_dtype: str | None = None  # set for master weights
+
+    def dtype_for(self, given: str | None) -> str | None:
+        """The one to cast to. Adds a note if that was not asked for."""
+        if given is None and self.default_dtype:
+            cure = " To keep their precision, add --dtype float32." * (self.default_dtype != "F32")
+            self.notes.append(
+                f"The master weights take the config's dtype, {NAMES[self.default_dtype]}.{cure}"
+            )
+        return given or self.default_dtype
 
 
-def open_model(address: StrPath, revision: str | None, download: bool = False) -> Location:
-    return open_location(address, ("config.json",), revision, download=download)
+def open_model(
+    address: StrPath,
+    revision: str | None,
+    download: bool = False,
+    config: StrPath | None = None,
+    marker: str = "config.json",
+) -> Location:
+    location = open_location(address, (marker,), revision, download=download)
+    return location if config is None else with_config(location, open_model(config, None))
 
 
 def read_source(location: Location, has_adapter: bool = False, keep: bool = True) -> Source:
@@ -73,9 +91,8 @@ def read_source(location: Location, has_adapter: bool = False, keep: bool = True
     blueprint, stored, spare = folded(blueprint, checkpoint.tensors, settings, keep)
     if settings.values and not any(isinstance(tensor, Encoded) for tensor in stored.values()):
         notes.append("The weights are not quantized, so the quantization_config is left out.")
-    hint = checkpoint.unindexed and f"The index leaves out {some_of(checkpoint.unindexed)}; add it."
-    model = replace(_matched(config, blueprint, stored, hint or ""), spare=spare)
-    return Source(model, checkpoint.files, notes)
+    model = replace(_matched(config, blueprint, stored, checkpoint.hint), spare=spare)
+    return Source(model, checkpoint.files, checkpoint.notes + notes, None, checkpoint.default_dtype)
 
 
 def read_shards(

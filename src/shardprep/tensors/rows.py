@@ -6,7 +6,7 @@ import numpy as np
 
 from shardprep.base.dtypes import Array
 from shardprep.geometry.cuts import Shape
-from shardprep.tensors.stored import Stored
+from shardprep.tensors.stored import Flat
 from shardprep.tensors.tensor import RowReader, Tensor
 
 
@@ -23,7 +23,7 @@ class _RowRange(Tensor):
 
 
 def row_range(source: Tensor, start: int, count: int) -> Tensor:
-    if isinstance(source, Stored):
+    if isinstance(source, Flat):
         return source.part(start * source.width, (count, source.width))
     return _RowRange(source, start, count)
 
@@ -53,7 +53,7 @@ class _Reshaped(Tensor):
 def reshaped(source: Tensor, shape: Shape) -> Tensor:
     if source.shape == shape:
         return source
-    return source.part(0, shape) if isinstance(source, Stored) else _Reshaped(source, shape)
+    return source.part(0, shape) if isinstance(source, Flat) else _Reshaped(source, shape)
 
 
 class Joined(Tensor):
