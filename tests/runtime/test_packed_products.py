@@ -8,9 +8,10 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from shardprep.runtime.kernels import plain
+from shardprep.runtime.kernels import act_order, plain
 from shardprep.runtime.kernels.experts import PackedExperts, PackedLlama4Experts
 from shardprep.runtime.kernels.linear import PackedLinear
+from shardprep.runtime.kernels.stack import Stack
 from support.packed_weights import FORMS, assert_close, random_weight, values_of
 
 HIDDEN, EXPERTS, TOP_K = 48, 6, 2
@@ -33,6 +34,7 @@ def test_a_dense_product_is_that_of_the_values(form, outputs, inputs, monkeypatc
     monkeypatch.setattr(plain, "PIECE_ON_CPU", 10_000)
     weight, bias = random_weight(form, 1, outputs, inputs), torch.randn(outputs)
     layer = PackedLinear(weight, bias)
+    assert torch.equal(values_of(layer.stack.packed), values_of(weight))
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         for leading in [(), (2, 3), (0,)]:
             tokens = torch.randn(*leading, inputs).to(dtype)
@@ -48,7 +50,8 @@ def test_a_cast_changes_no_weight_and_a_move_takes_all(form):
     before = layer(tokens)
     assert torch.equal(layer.half().to(torch.bfloat16).float()(tokens), before)
     given = sum(value.nbytes for value in vars(weight).values() if torch.is_tensor(value))
-    assert sum(buffer.nbytes for buffer in layer.buffers()) == given
+    room = 1.25 if form == "GPTQ act-order, cut" else 1  # its padding, and two small tables
+    assert sum(buffer.nbytes for buffer in layer.buffers()) <= given * room
     assert layer.to("meta")(tokens.to("meta")).shape == before.shape
 
 
@@ -68,6 +71,30 @@ def test_a_cast_changes_no_weight_and_a_move_takes_all(form):
 def test_an_inconsistent_weight_is_refused(change):
     with pytest.raises(ValueError, match="inconsistent"):
         PackedLinear(replace(random_weight("AWQ", 1, 8, 256), **change))
+
+
+@pytest.mark.parametrize(("tp", "run"), [(1, None), (2, 8), (4, 4), (8, 2)])
+def test_act_order_is_sorted_into_runs_with_little_padding(tp, run):
+    weight = random_weight("GPTQ act-order", 1, 4, 8192)
+    codes, groups = weight.codes[..., : 4096 // tp], weight.groups[:, : 8192 // tp]
+    share = replace(weight, codes=codes, groups=groups, inputs=8192 // tp)
+    ordered, _ = act_order.sort_inputs(share)
+    assert (None if ordered.groups is None else ordered.run) == run
+    assert ordered.codes.nbytes <= 1.1 * codes.nbytes
+    if run:
+        runs = ordered.groups.view(-1, run)
+        assert (runs == runs[:, :1]).all()
+    tokens = torch.randn(3, share.inputs)
+    assert_close(PackedLinear(share)(tokens), tokens.double() @ values_of(share)[0].T)
+
+
+def test_the_plain_path_takes_over_if_triton_fails(monkeypatch, capsys):
+    monkeypatch.setattr("shardprep.runtime.kernels.stack.has_fast_path", lambda _: True)
+    monkeypatch.setattr(Stack, "triton_has_failed", False)
+    weight, tokens = random_weight("NVFP4", 1, 8, 64), torch.randn(3, 64)
+    for _ in range(2):
+        assert_close(PackedLinear(weight)(tokens), tokens.double() @ values_of(weight)[0].T)
+    assert capsys.readouterr().err.count("Triton could not build") == 1
 
 
 def mixture(model_type, form, inner=40, apart=False):
@@ -133,6 +160,17 @@ def test_llama_4s_experts_give_what_transformers_gives(apart):
     expected = module(tokens)[0]
     module.experts = PackedLlama4Experts(module.experts, up, down, TOP_K)
     assert_close(module(tokens)[0], expected)
+
+
+def test_gradients_reach_the_inputs_and_the_biases():
+    module, up, down = mixture("gpt_oss", "GPTQ act-order, cut")
+    tokens, chosen, weights = choices(9)
+    found = []
+    for experts in (PackedExperts(copy.deepcopy(module), up, down), module):
+        leaves = [tokens.requires_grad_(), experts.gate_up_proj_bias.requires_grad_()]
+        found.append(torch.autograd.grad(experts(tokens, chosen, weights).square().sum(), leaves))
+    for ours, theirs in zip(*found, strict=True):
+        assert_close(ours, theirs)
 
 
 def test_only_the_chosen_experts_are_dequantized(monkeypatch):

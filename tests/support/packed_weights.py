@@ -11,7 +11,7 @@ from shardprep.runtime.kernels.weight import PackedWeight
 WHOLE = 2**20  # a tile's side that covers any weight
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 _BYTES = np.arange(256, dtype=np.uint8)
-_CODE_VALUES = {
+CODE_VALUES = {
     "int8": _BYTES.view(np.int8),
     "uint8": _BYTES,
     "uint4": _BYTES[:16],
@@ -49,7 +49,7 @@ def random_weight(form, experts, outputs, inputs, device="cpu"):
         if kind == "float":
             values = torch.randn(experts, outputs, inputs, dtype=scale_type) * size
             return PackedWeight(kind, values, inputs)
-        table = torch.tensor(_CODE_VALUES[kind].astype(np.float32))
+        table = torch.tensor(CODE_VALUES[kind].astype(np.float32))
         width = inputs if len(table) == 256 else -(-inputs // 2)
         codes = torch.randint(256, (experts, outputs, width), dtype=torch.uint8)
         if top := {"e4m3": 0x7F, "e5m2": 0x7C}.get(kind):
@@ -84,7 +84,7 @@ def values_of(weight):
     if weight.kind == "float":
         return weight.codes.double()
     e, n, k = np.indices((weight.experts, weight.outputs, weight.inputs))
-    codes, table = weight.codes.numpy(), _CODE_VALUES[weight.kind].astype(np.float64)
+    codes, table = weight.codes.numpy(), CODE_VALUES[weight.kind].astype(np.float64)
     values = table[codes[e, n, k] if len(table) == 256 else codes[e, n, k // 2] >> k % 2 * 4 & 15]
     column = k // weight.tile[1] if weight.groups is None else weight.groups.numpy()[e, k]
     place = (e, n // weight.tile[0], column)
@@ -99,6 +99,6 @@ def values_of(weight):
 def assert_close(actual, expected):
     """Each element is within a few roundings, in the actual type, of a typical result."""
     limit = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}[actual.dtype]
-    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    actual, expected = actual.detach().double(), expected.detach().to(actual.device).double()
     typical = float(expected.square().mean().sqrt()) if expected.numel() else 0
     torch.testing.assert_close(actual, expected, rtol=limit, atol=limit * typical)

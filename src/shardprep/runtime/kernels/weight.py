@@ -23,6 +23,7 @@ class PackedWeight:
     zeros: Tensor | int | None = None  # uint8, shaped like the scales
     factors: Tensor | None = None  # float32 [E, S], for S equal runs of rows
     groups: Tensor | None = None  # int32 [E, K]: each input's scale column, in place of k // c
+    run: int = 1  # `groups` changes only at multiples of this power of two
 
     @property
     def experts(self) -> int:
