@@ -1,6 +1,7 @@
 """Checkpoints with parts left out or left over: they are split, or get advice that works."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from support.models import (
 )
 from support.ranks import load_engine
 
-TOWERS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.")
+TOWERS = re.compile(r"vision|visual\.|projector\.|audio")
 UP = "model.layers.0.mlp.up_proj.weight"
 
 
@@ -50,7 +51,7 @@ def assert_same_on_text(launch, shards, model):
         assert relative_error(output, expected) < 1e-5 and rank_tokens == tokens
 
 
-@pytest.mark.parametrize("name", MULTIMODAL)
+@pytest.mark.parametrize("name", [name for name, wrapper in MULTIMODAL.items() if not wrapper.text])
 def test_a_vision_tower_that_was_removed(name, tiny, ranks, tmp_path, capsys):
     """With keys that would mean something else at the top level of a text model's config."""
     text = json.loads((tiny(name) / "config.json").read_text())["text_config"]
@@ -60,7 +61,10 @@ def test_a_vision_tower_that_was_removed(name, tiny, ranks, tmp_path, capsys):
     changes = {"text_config": text, "repetition_penalty": 0.2}
     tensors = read_tensors(tiny(name))
     whole = plain_model(write_checkpoint(tmp_path / "whole", tiny(name), tensors, **changes))
-    kept = {n: t for n, t in tensors.items() if not any(tower in n for tower in TOWERS)}
+    # Of Kimi's text model, `save_pretrained` alone calls the layers blocks.
+    kept = {
+        n.replace(".blocks.", ".layers."): t for n, t in tensors.items() if not TOWERS.search(n)
+    }
     source = write_checkpoint(tmp_path / "source", tiny(name), kept, **changes)
     shards = shardprep.split(source, 2, tmp_path / "shards")
     assert "No vision tower" in capsys.readouterr().err
@@ -69,10 +73,15 @@ def test_a_vision_tower_that_was_removed(name, tiny, ranks, tmp_path, capsys):
     shardprep.verify(shards, source=source)
 
 
+def test_a_text_model_that_cannot_generate_alone_needs_its_tower(tiny, tmp_path):
+    kept = {n: t for n, t in read_tensors(tiny("qwen2_vl")).items() if not TOWERS.search(n)}
+    assert "lacks visual." in refusal(write_checkpoint(tmp_path, tiny("qwen2_vl"), kept))
+
+
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_a_vision_tower_that_does_not_fit(name, tiny, tmp_path):
     tensors = read_tensors(tiny(name))
-    key = max(n for n in tensors if any(tower in n for tower in TOWERS))
+    key = max(n for n in tensors if TOWERS.search(n) and n.endswith("weight") and "pos_" not in n)
     tensor, end = tensors.pop(key), key.split(".", 2)[-1]
     assert end in refusal(write_checkpoint(tmp_path, tiny(name), tensors))
     assert "shape" in refusal(write_checkpoint(tmp_path, tiny(name), tensors | {key: tensor[1:]}))
