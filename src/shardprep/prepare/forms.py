@@ -7,6 +7,7 @@ from shardprep.families.blueprint import Blueprint
 from shardprep.families.forms import Decays, Form, Fused, InterleavedQkv, Renamed, Separate, Stacked
 from shardprep.geometry.cuts import Shape, matrix_shape
 from shardprep.prepare.matching import check_fit
+from shardprep.storage.files import Extent
 from shardprep.tensors.cast import cast
 from shardprep.tensors.decays import decay_tables
 from shardprep.tensors.regrouped import Regrouped
@@ -23,7 +24,7 @@ def as_described(blueprint: Blueprint, stored: Mapping[str, Tensor]) -> dict[str
         if isinstance(form, Decays):
             for table, tensor in decay_tables(form.heads, form.block_size, form.depth).items():
                 if blueprint.bare(name := f"{form.module}.{table}") not in spellings:
-                    tensors[name] = tensor
+                    tensors[name], tensor.extent = tensor, _nowhere(stored)
             continue
         sources, names = _sides(form)
         keys = [blueprint.bare(name) for name in sources]
@@ -47,6 +48,12 @@ def as_usually_stored(blueprint: Blueprint, described: Mapping[str, Tensor]) -> 
             replaced |= {name: [] for name in names}
             replaced[names[0]] = list(zip(sources, restored, strict=True))
     return dict(chain.from_iterable(replaced.get(n, [(n, t)]) for n, t in described.items()))
+
+
+def _nowhere(stored: Mapping[str, Tensor]) -> Extent | None:
+    """For a tensor that is computed, since writing goes in the order of the source's bytes."""
+    extent = next((tensor.extent for tensor in stored.values()), None)
+    return extent and extent._replace(stop=extent.start)
 
 
 def _sides(
