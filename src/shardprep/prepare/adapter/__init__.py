@@ -35,16 +35,6 @@ class Adapter:
         self._settings = Settings(label, self.config)
         self._tensors, self.files = _read_tensors(location)
 
-    @property
-    def file(self) -> File:
-        return self.files[0]
-
-    def apply(self, blueprint: Blueprint, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        model = Model({}, blueprint, dict(tensors))
-        model.untie_if_changed = lambda: None  # type: ignore[method-assign]
-        merge(model, sort_keys(self._tensors, self._settings), self._settings)
-        return model.tensors
-
     def merged_into(
         self, config: dict[str, Any], blueprint: Blueprint, tensors: dict[str, Tensor]
     ) -> tuple[dict[str, Any], Blueprint, dict[str, Tensor]]:
