@@ -309,7 +309,7 @@ def test_a_training_checkpoint_in_a_bin(tiny, source, refusal):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "novel"}, "'novel' is not supported. Supported types: bloom, "),
+        ({"model_type": "novel"}, "'novel' is not supported. Supported types: "),
         ({"model_type": "novel", "auto_map": {"AutoModel": "x.Y"}}, "own code"),
         ({"model_type": ["llama"]}, "not supported"),
         ({"intermediate_size": 300}, "mlp.gate_proj.weight has shape [384, 128]"),

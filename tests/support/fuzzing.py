@@ -1,4 +1,4 @@
-"""Mutation fuzzing of the three readers. Only a ShardprepError may come out.
+"""Mutation fuzzing of the readers. Only a ShardprepError may come out.
 
 The tests run a fixed number of seeds. For longer:
 
@@ -9,10 +9,10 @@ import io
 import itertools
 import json
 import random
+import resource
 import sys
 import tempfile
 import time
-import zipfile
 from collections import Counter
 from contextlib import redirect_stderr
 from pathlib import Path
@@ -25,39 +25,9 @@ from shardprep.checkpoints.weights_file import read_weights
 from shardprep.shards.manifest import seal
 from shardprep.storage.local.file import LocalFile
 from support.models import save_model
-
-ODD_VALUES = [
-    *(None, True, -1, 0, 1, 2, 3, 7, 2**31, 2**61, 2**64, 1.5, float("nan")),
-    *("", "F32", "I8", "../x", "/etc/x", "a\0b", "\ud800", "x" * 300, "kernel", "int8"),
-    *([], {}, [[]], [0], [0, 0], [2**40, 2**40], [0, 2**55], [1] * 40, {"a": {}}),
-]
-
-
-def mutate_bytes(data, chance):
-    data = bytearray(data)
-    for _ in range(chance.choice([1, 1, 2, 5])):
-        at, length = chance.randrange(len(data) + 1), chance.choice([1, 1, 2, 4, 8, 40])
-        other = chance.randrange(len(data) + 1)
-        new = chance.choice([chance.randbytes(length), b"\xff" * length, bytes(length)])
-        new = chance.choice([new, new, data[other : other + length]])
-        kind = chance.random()
-        data[at : at + (len(new) if kind < 0.8 else 0 if kind < 0.9 else 2 * length)] = new
-    return bytes(data[: chance.randrange(len(data) + 1)] if chance.random() < 0.03 else data)
-
-
-def mutate_json(value, chance):
-    if not value or not isinstance(value, dict | list) or chance.random() < 0.1:
-        nearby = [value + 1, value - 1] * 10 if type(value) is int else []
-        return chance.choice(ODD_VALUES + nearby)
-    value = value.copy()
-    key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    if (kind := chance.random()) < 0.08:
-        del value[key]
-    elif kind < 0.16 and isinstance(value, dict):
-        value[str(chance.choice(ODD_VALUES))] = value.pop(key) if kind < 0.12 else value[key]
-    else:
-        value[key] = mutate_json(value[key], chance)
-    return value
+from support.mutations import mutate_bytes, mutate_json, with_pickle_changed
+from support.training.fuzzed import TRAINING_READERS
+from support.training.runs import training_runs
 
 
 def _read_everything(path, data):
@@ -97,17 +67,8 @@ def pickle_reader(folder):
     def attempt(chance):
         clean = chance.choice(forms)
         data = mutate_bytes(clean, chance)
-        if clean.startswith(b"PK") and chance.random() < 0.6:  # a sound zip of a mutated pickle
-            with (
-                zipfile.ZipFile(io.BytesIO(clean)) as old,
-                zipfile.ZipFile(out := io.BytesIO(), "w") as new,
-            ):
-                for name in old.namelist():
-                    member = old.read(name)
-                    new.writestr(
-                        name, mutate_bytes(member, chance) if name.endswith(".pkl") else member
-                    )
-            data = out.getvalue()
+        if clean.startswith(b"PK") and chance.random() < 0.6:
+            data = with_pickle_changed(clean, lambda pickled: mutate_bytes(pickled, chance))
         _read_everything(folder / "file", data)
 
     return attempt
@@ -136,11 +97,11 @@ def manifest_reader(folder):
 READERS = {"safetensors": safetensors_reader, "pickle": pickle_reader, "manifest": manifest_reader}
 
 
-def fuzz(reader, folder, seeds):
+def fuzz(reader, folder, seeds, *runs):
     """Counts how many inputs were accepted and how many refused."""
     outcomes = Counter()
     with redirect_stderr(io.StringIO()):
-        attempt = READERS[reader](folder)
+        attempt = (READERS | TRAINING_READERS)[reader](folder, *runs)
     for seed in seeds:
         try:
             with redirect_stderr(io.StringIO()):
@@ -153,8 +114,20 @@ def fuzz(reader, folder, seeds):
     return outcomes
 
 
+def _for_a_while(seconds):
+    """Seeds. At the end it prints the slowest one's time, and how far the peak memory rose."""
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    deadline, slowest = time.monotonic() + seconds, 0
+    for seed in itertools.count():
+        if (started := time.monotonic()) > deadline:
+            break
+        yield seed
+        slowest = max(slowest, time.monotonic() - started)
+    growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    print(f"slowest input: {slowest:.2f} s; peak memory: +{growth / 1000:.0f} MB")
+
+
 if __name__ == "__main__":
-    deadline = time.monotonic() + float(sys.argv[2])
     with tempfile.TemporaryDirectory() as scratch:
-        until_then = itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count())
-        print(dict(fuzz(sys.argv[1], Path(scratch), until_then)))
+        runs = [training_runs(scratch, 2)] if sys.argv[1] in TRAINING_READERS else []
+        print(dict(fuzz(sys.argv[1], Path(scratch), _for_a_while(float(sys.argv[2])), *runs)))

@@ -1,0 +1,46 @@
+"""Checkpoints from real training on CPU ranks, all in one launch for each count of ranks.
+
+Each run has a folder: `base` is the model that it began with, `run` what it saved, and
+`expected.pt` the weights that the format's own tool recovers.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from support.processes import run, torchrun
+
+
+def training_runs(root, world):
+    """Made once, however many test processes ask."""
+    folder = Path(root) / f"training-on-{world}"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "done").exists():
+            run([*torchrun(world), "-m", "support.training.runs", folder])
+    return folder
+
+
+def shared_root(tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+def _main(folder):
+    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+    import deepspeed
+    import torch.distributed as dist
+
+    from support.training import dcp_runs, zero_runs
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of compiling
+    deepspeed.init_distributed("gloo")
+    dcp_runs.train_all(folder)
+    zero_runs.train_all(folder)
+    dist.barrier()
+    (folder / "done").touch()
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))
