@@ -7,9 +7,10 @@ from fnmatch import fnmatch
 from shardprep.base.file_names import LEGAL_FILE
 from shardprep.encodings.settings import SETTINGS_FILES
 
+_TIKTOKEN = "tiktoken.model"
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model", "tekken.json", "spiece.model"),
-    *("sentencepiece.bpe.model", "vocab.json", "vocab.txt"),
+    *("sentencepiece.bpe.model", "vocab.json", "vocab.txt", _TIKTOKEN),
 )
 EDITABLE = ("config.json", "generation_config.json")
 _TOKENIZER = (
@@ -35,9 +36,8 @@ def _is_at_top(name: str, patterns: tuple[str, ...]) -> bool:
 
 def is_format_1_file(name: str) -> bool:
     """One that transformers reads, or a licence: all that format 1 holds."""
-    return (
-        _is_at_top(name, _SETTINGS) or is_tokenizer_file(name) or bool(LEGAL_FILE.fullmatch(name))
-    )
+    is_tokenizer = is_tokenizer_file(name) and name != _TIKTOKEN
+    return is_tokenizer or _is_at_top(name, _SETTINGS) or bool(LEGAL_FILE.fullmatch(name))
 
 
 def is_pipeline_file(name: str) -> bool:
@@ -45,7 +45,7 @@ def is_pipeline_file(name: str) -> bool:
 
 
 def is_format_2_file(name: str) -> bool:
-    return is_pipeline_file(name) or name in SETTINGS_FILES
+    return is_pipeline_file(name) or name in (*SETTINGS_FILES, _TIKTOKEN)
 
 
 def has_tokenizer(names: Container[str]) -> bool:
