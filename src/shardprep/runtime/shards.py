@@ -24,6 +24,7 @@ from shardprep.runtime.lockstep.replica import keep_in_step
 from shardprep.runtime.model.packing import Packing
 from shardprep.runtime.model.skeleton import build_skeleton
 from shardprep.runtime.model.surgery import cut_model, model_options
+from shardprep.runtime.processor import load_processor
 from shardprep.runtime.ranks.memory import free_memory
 from shardprep.runtime.ranks.world import join
 from shardprep.shards.side_files import has_tokenizer
@@ -95,6 +96,10 @@ class Shards:
             )
         options["trust_remote_code"] = False
         return transformers.AutoTokenizer.from_pretrained(folder.path, **options)
+
+    def processor(self, **options: Any) -> Any:
+        """The stored processor of images and text. `options` go to `AutoProcessor`."""
+        return load_processor(self._files.folder, options)
 
     def _build_model(self, reader: Reader | None) -> Any:
         files, manifest = self._files, self._files.manifest
