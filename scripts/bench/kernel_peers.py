@@ -38,7 +38,8 @@ def gemlite(weight):
     if weight.kind == "int8":
         return helper.A16W8(dtype=dtype).from_weights(codes.view(torch.int8), scales=scales)
     if weight.kind == "e2m1":
-        return helper.A16W4_MXFP(dtype=dtype).from_packed_weights(codes, scales)
+        powers = scales.view(torch.float8_e8m0fnu)  # it would take bytes for their values
+        return helper.A16W4_MXFP(dtype=dtype).from_packed_weights(codes, powers)
     codes = unpack_nibbles(codes, weight.inputs).contiguous()
     return helper.A16W4_HQQ_INT(dtype=dtype).from_weights(codes, scales, weight.zeros[0])
 
