@@ -61,7 +61,7 @@ def test_dense(form, dtype, monkeypatch):
 @pytest.mark.parametrize("shape", [(7, 45), (40, 360), (40000, 1024), (4, 0), (0, 32)], ids=str)
 def test_other_shapes(form, shape):
     weight = random_weight(form, 1, *shape, GPU)
-    for tokens in (3, 50, 200, 300) if shape[0] > 100 else (3, 300):
+    for tokens in (3, 50, 100, 300) if shape[0] > 100 else (3, 300):
         inputs = randn(tokens, shape[1])
         assert_close(PackedLinear(weight)(inputs), expected_of(weight, inputs, None))
 

@@ -16,7 +16,7 @@ from shardprep.runtime.kernels.gpu.tilings import Gpu, Tiling, Work, choose
 from shardprep.runtime.kernels.routing import Routing
 from shardprep.runtime.kernels.weight import PackedWeight
 
-MOST_FUSED_TOKENS = 256  # beyond it, cuBLAS makes up for writing the weight out
+MOST_FUSED_TOKENS = 128  # beyond it, cuBLAS makes up for writing the weight out
 MOST_SLOW_TOKENS = 16  # the same, where the fused kernel is slow
 FEWEST_ROUNDED_TOKENS = 33
 MOST_UNSORTED_PAIRS = 16  # so few seldom share an expert, and each gets a block of its own
