@@ -22,8 +22,9 @@ from shardprep.families.blocks.mixture import (
 )
 from shardprep.families.blocks.nemotron_h import nemotron_h
 from shardprep.families.blocks.stacks import StackedMixture
-from shardprep.families.configs import hybrid_checks as checks
-from shardprep.families.configs import multimodal_checks, quirks
+from shardprep.families.checks import hybrid as checks
+from shardprep.families.checks import multimodal as multimodal_checks
+from shardprep.families.configs import quirks
 from shardprep.families.configs.rotary import Rotary
 from shardprep.families.configs.rules import check_routing, layers_are_alike
 from shardprep.families.table.family import ROUTER_IN_FLOAT32, Family, in_float32

@@ -12,7 +12,7 @@ from shardprep.families.blocks.stacks import StackedMixture
 from shardprep.families.blocks.step import STEP
 from shardprep.families.blocks.towers import clip, converted, gemma4, llama, qwen
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.configs import multimodal_checks as checks
+from shardprep.families.checks import multimodal as checks
 from shardprep.families.configs import quirks
 from shardprep.families.configs.config import Config
 from shardprep.families.configs.rotary import Rotary
