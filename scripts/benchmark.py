@@ -5,12 +5,15 @@ python scripts/benchmark.py scale WORK     memory at 2.5 and 25 GB; planning 100
 python scripts/benchmark.py peers WORK     other ways to make per-rank files
 python scripts/benchmark.py cast WORK      host memory while four CPU ranks load with a cast
 python scripts/benchmark.py load WORK      loading and decoding on a GPU
-python scripts/benchmark.py kernels WORK   the candidates for the int8 product, on a GPU
+python scripts/benchmark.py kernels WORK   products with packed weights, on a GPU
+python scripts/benchmark.py packed WORK    the room that quantized shards take, on disk and on a GPU
+python scripts/benchmark.py zero WORK      merging a ZeRO-3 checkpoint, against zero_to_fp32.py
 
 WORK is a folder on the disk to measure. Generated models stay there for the next run.
 """
 
 import argparse
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -18,7 +21,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("suite", choices=["split", "scale", "peers", "cast", "load", "kernels"])
+    parser.add_argument("suite", choices=re.findall(r"benchmark\.py (\w+)", __doc__))
     parser.add_argument("work", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--layers", type=int, help="of OPT-13B's shape, at 0.63 GB each")

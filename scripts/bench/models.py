@@ -13,6 +13,7 @@ from shardprep.geometry.axes import shape_of
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 _FILE_BYTES, _FILE_TENSORS = 2 * 10**9, 2400
 
@@ -66,7 +67,7 @@ def random_tensor(name, shape, index):
 
 
 def as_fp8(name, tensor):
-    if tensor.ndim < 2 or ".layers." not in name:
+    if tensor.ndim < 2 or ".layers." not in name or name.endswith(".gate.weight"):
         return {name: tensor}
     scales = torch.full([-(-size // 128) for size in tensor.shape], 2.0**-12)
     return {name: (tensor * 2**11).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
@@ -93,6 +94,16 @@ def as_awq(name, tensor):
         f"{stem}qzeros": torch.full((inputs // 128, outputs // 8), 0x77777777, dtype=torch.int32),
         f"{stem}scales": torch.full((inputs // 128, outputs), 2.0**-8, dtype=torch.float16),
     }
+
+
+def as_gptq(name, tensor):
+    """With act-order."""
+    if len(stored := as_awq(name, tensor)) == 1:
+        return stored
+    (outputs, inputs), stem = tensor.shape, name.removesuffix("weight")
+    codes = stored[f"{stem}qweight"].view(inputs // 8, outputs)
+    order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    return stored | {f"{stem}qweight": codes, f"{stem}g_idx": order // 128}
 
 
 def as_nvfp4(name, tensor):
