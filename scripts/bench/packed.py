@@ -1,6 +1,7 @@
 """The room that quantized shards of real shapes take at tp=8, on disk and on a GPU."""
 
 import gc
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -48,8 +49,6 @@ def _prepare(folder, config, encode):
     config.vocab_size, config.dtype = _VOCABULARY, "float16"
     source = models.generate(folder / "source", config, encode=encode)
     timed([*SHARDPREP, "split", "--model", source, "--tp", TP, "--output", folder / "shards"])
-    merge = [*SHARDPREP, "merge", folder / "shards", "--output", folder / "floats"]
-    timed([*merge, "--dtype", "float32"])
 
 
 @torch.no_grad()
@@ -57,13 +56,13 @@ def _logits(model):
     return model(launch.prompt(model.device) % _VOCABULARY).logits.cpu()
 
 
-def _expected(folders):
-    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
-    device = torch.accelerator.current_accelerator()
-    return [_logits(load(folder / "floats").to(device)) for folder in folders]
+def _expected(folder):
+    floats = shardprep.merge(folder / "shards", folder / "floats", dtype="bfloat16")
+    model = transformers.AutoModelForCausalLM.from_pretrained(floats)
+    return _logits(model.to(torch.accelerator.current_accelerator(), torch.float32))
 
 
-def _held_and_logits(folders):
+def _held_and_logits(folders, with_logits):
     results = []
     for folder in folders:
         gc.collect()
@@ -71,32 +70,36 @@ def _held_and_logits(folders):
         torch.cuda.reset_peak_memory_stats()
         model = shardprep.load(folder / "shards", dtype="bfloat16").module
         held, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-        results.append((held - before, peak - before, _logits(model).float()))
+        results.append((held - before, peak - before, with_logits and _logits(model).float()))
         del model
     return results
 
 
+def _check_logits(label, folder, by_rank):
+    """The median over tokens: in bfloat16 a mixture routes the odd token differently."""
+    (expected,) = launch.in_ranks(1, _expected, folder)
+    error = max(((x - expected).norm(dim=-1) / expected.norm(dim=-1)).median() for x in by_rank)
+    print(f"{label}: logits within {error:.3f} of the dequantized model's")
+    if not error < _RIGHT:
+        sys.exit("They are wrong.")
+
+
 def main(options):
-    chosen = cases(options.layers or 1)
+    chosen, with_logits = cases(options.layers or 1), bool(re.search(options.only, "logits"))
     folders = [options.work / "packed" / str(number) for number in range(len(chosen))]
     with ThreadPoolExecutor(len(folders)) as pool:
         list(pool.map(_prepare, folders, *zip(*chosen.values(), strict=True)))
-        plain = pool.submit(launch.in_ranks, 1, _expected, folders)
-        by_rank = launch.in_ranks(TP, _held_and_logits, folders)
-    rows, errors = [], []
-    for label, folder, expected, *ranks in zip(
-        chosen, folders, *plain.result(), *by_rank, strict=True
-    ):
+    by_rank = launch.in_ranks(TP, _held_and_logits, folders, with_logits)
+    rows, checks = [], []
+    for label, folder, *ranks in zip(chosen, folders, *by_rank, strict=True):
         files = [size_of(folder / "shards" / f"rank-{rank:02}") for rank in range(TP)]
         held, peak, logits = zip(*ranks, strict=True)
-        # The median over tokens: in bfloat16 a mixture routes the odd token differently.
-        error = max(((x - expected).norm(dim=-1) / expected.norm(dim=-1)).median() for x in logits)
-        errors.append(float(error))
         on_disk = sum(files) / size_of(folder / "source")
         on_gpu = [max(a / b for a, b in zip(used, files, strict=True)) for used in (held, peak)]
-        rows.append([label, *(f"{ratio:.3f}" for ratio in (on_disk, *on_gpu, errors[-1]))])
-    header = ["", "shards over source", "GPU memory over files", "at its peak", "logit error"]
+        rows.append([label, *(f"{ratio:.3f}" for ratio in (on_disk, *on_gpu))])
+        checks.append((label, folder, logits))
+    header = ["", "shards over source", "GPU memory over files", "at its peak"]
     print_table(f"Quantized shards at tp={TP}, on the worst rank", header, rows)
+    for check in checks if with_logits else ():
+        _check_logits(*check)
     shutil.rmtree(options.work / "packed")
-    if not all(error < _RIGHT for error in errors):
-        sys.exit("Some logits are wrong.")
