@@ -10,13 +10,16 @@ from shardprep.commands.plan import Report, TensorKind
 from shardprep.shards.parsing import read_manifest
 from shardprep.storage.local.folder import Folder
 
+_NOTABLE_SHARE = 0.005  # of the weights
+
 
 def split_summary(folder: Path) -> str:
     manifest = read_manifest(Folder(folder))
     plan, shares = manifest.plan, manifest.plan.rank_bytes()
     usage = manifest.layout.usage(plan.tp, manifest.dtype, str(folder))
+    precision = _precision(NAMES[manifest.dtype], manifest.encoding_names)
     lines = [
-        f"{folder}: tp={plan.tp}, {_precision(NAMES[manifest.dtype], manifest.quantize)}, "
+        f"{folder}: tp={plan.tp}, {precision}, "
         f"{format_size(sum(shares))} in all, {format_size(max(shares))} on the fullest rank.",
         "",
         f"Put this in script.py. {usage.launch}",
@@ -43,7 +46,7 @@ def plan_table(report: Report) -> str:
                 rows[-1] += ["too few GPUs" if tp > gpus else "no", "", ""]
     lines = [
         f"{report['model']}: {report['model_type']}, {format_size(report['weight_bytes'])} in "
-        f"{_precision(report['dtype'], report['quantize'])}. Any tp from 1 to {largest} works.",
+        f"{_precision(report['dtype'], report['encodings'])}. Any tp from 1 to {largest} works.",
         "",
         _table(rows),
         "",
@@ -53,11 +56,18 @@ def plan_table(report: Report) -> str:
     if report["tensors"]:
         header = ["tensor", "count", "dtype", "shape", "cut"]
         lines += ["", _table([header, *map(_tensor_row, report["tensors"])], left=(0, 2, 3, 4))]
+    costly = [
+        f"{row['name']} is copied, which adds {format_size(row['extra_bytes'])}, because "
+        f"{row['reason']}."
+        for row in report["copied"]
+        if row["extra_bytes"] > _NOTABLE_SHARE * report["weight_bytes"]
+    ]
+    lines += ["", *costly] if costly else []
     return printable("\n".join(lines))
 
 
-def _precision(dtype: str, quantize: str | None) -> str:
-    return f"{dtype} with {quantize} linears" if quantize else dtype
+def _precision(dtype: str, encodings: list[str]) -> str:
+    return f"{dtype} with {' and '.join(encodings)} weights" if encodings else dtype
 
 
 def _verdict(report: Report) -> str:

@@ -57,7 +57,7 @@ def card_text(manifest: Manifest, repo: str, branch: str | None) -> str:
         "Licence": ", ".join(map(_code, licence)) or "see the source model",
         "Tensor-parallel size": str(plan.tp),
         "dtype": NAMES[manifest.dtype],
-        "Quantization": manifest.quantize,
+        "Quantization": " and ".join(manifest.encoding_names),
         "Weights in memory per rank": format_size(max(plan.rank_bytes())),
     }
     usage = manifest.layout.usage(plan.tp, manifest.dtype, repo, on_hub=True, revision=branch)
