@@ -22,7 +22,7 @@ def split_summary(folder: Path) -> str:
         f"{folder}: tp={plan.tp}, {precision}, "
         f"{format_size(sum(shares))} in all, {format_size(max(shares))} on the fullest rank.",
         "",
-        f"Put this in script.py. {usage.launch}",
+        usage.launch,
         "",
         textwrap.indent(usage.script, "    "),
         usage.shortcut,

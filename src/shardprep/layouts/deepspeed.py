@@ -39,7 +39,7 @@ engine = deepspeed.init_inference(
 
 
 def launch_line(tp: int) -> str:
-    return f"Start it with `deepspeed --num_gpus {tp} script.py`."
+    return f"Put this in `script.py`. Start it with `deepspeed --num_gpus {tp} script.py`."
 
 
 def as_arguments(address: str, revision: str | None) -> str:

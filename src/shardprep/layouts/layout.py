@@ -43,10 +43,11 @@ class PartFile:
 class Usage(NamedTuple):
     """How to start from a folder. Names enter the script only as literals."""
 
-    launch: str
-    script: str  # defines `engine`
+    launch: str  # what to do with the script
+    script: str  # in Python, it defines `engine`
     on_hub: str = ""  # what a model card adds
     shortcut: str = ""  # what the end of a split adds
+    language: str = "python"
 
 
 class Layout:
@@ -110,6 +111,10 @@ class ShardLayout(Layout, ABC):
 
     options: tuple[str, str]  # the --layout and --format that choose it
     needs: tuple[str, ...] = ()  # modules, beyond those of every split
+    engine = "DeepSpeed"  # the one that loads it
+
+    def folder_name(self, model: str, tp: int) -> str:
+        return f"{model}-tp{tp}"
 
     @abstractmethod
     def usage(

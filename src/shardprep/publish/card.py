@@ -18,10 +18,14 @@ Metadata = dict[str, Value]
 
 
 def front_matter(
-    source: Origin, licence: dict[str, str], adapted: bool, objection: Callable[[str], str | None]
+    source: Origin,
+    licence: dict[str, str],
+    adapted: bool,
+    objection: Callable[[str], str | None],
+    engine: str = "DeepSpeed",
 ) -> str:
     """With every entry to which the Hub has no `objection`: no licence may stop a push for good."""
-    kept: Metadata = {"tags": ["deepspeed", "shardprep"]}
+    kept: Metadata = {"tags": [engine.lower(), "shardprep"]}
     wanted: list[Metadata] = [{key: value} for key, value in licence_metadata(licence).items()]
     if source.commit and (hub_id := HUB_ID.fullmatch(source.name)):
         # Unless told, the Hub lists a repo as a fine-tune. Converted copies go under "quantized".
@@ -64,12 +68,12 @@ def card_text(manifest: Manifest, repo: str, branch: str | None) -> str:
     fence = _longer_than_any_backticks(usage.script, least=3)
     return "\n".join(
         [
-            f"# {_code(source.name)} for {plan.tp} DeepSpeed ranks\n",
+            f"# {_code(source.name)} for {plan.tp} {manifest.layout.engine} ranks\n",
             "Tensor-parallel shards written by shardprep. `from_pretrained` cannot load them.\n",
             *(f"- {label}: {value}" for label, value in facts.items() if value),
             "\n## Loading\n",
-            f"Put this in `script.py`. {usage.launch}{usage.on_hub}\n",
-            f"{fence}python\n{usage.script}{fence}\n",
+            f"{usage.launch}{usage.on_hub}\n",
+            f"{fence}{usage.language}\n{usage.script}{fence}\n",
         ]
     )
 
