@@ -1,7 +1,7 @@
 """Tensors and a tp go in; an immutable plan comes out. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from math import prod
@@ -62,11 +62,16 @@ def check_tp(tp: int) -> None:
         raise UsageError(f"tp must be a whole number from 1, not {tp!r}.")
 
 
-def make_plan(items: Iterable[Item], tp: int, max_part_size: int) -> Plan:
+def make_plan(
+    items: Iterable[Item],
+    tp: int,
+    max_part_size: int,
+    module_of: Callable[[str], str] = lambda name: name.rpartition(".")[0],
+) -> Plan:
     entries = tuple(Entry(i.name, i.dtype, i.shape, cut_of(i.axes, tp)) for i in items)
     starts, index, filled = [0], 0, 0
     # A module's tensors share a part: DeepSpeed's kernel loader needs a weight beside its bias.
-    for _, module in groupby(entries, lambda entry: entry.name.rpartition(".")[0]):
+    for _, module in groupby(entries, lambda entry: module_of(entry.name)):
         sizes = [max(entry.pieces(tp).sizes) * WIDTH[entry.dtype] for entry in module]
         size = sum(sizes) + 256 * len(sizes)  # with room for their lines in the header
         if filled and (filled + size > max_part_size or index - starts[-1] >= _MOST_IN_A_PART):

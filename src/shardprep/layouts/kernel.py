@@ -68,7 +68,7 @@ class KernelPt(Kernel):
     """For a torch too old to load safetensors."""
 
     name, options, needs = "kernel-pt", ("kernel", "pt"), ("torch", "safetensors")
-    pattern, has_digest, _torch = RANK_FILE + ".pt", False, ""
+    pattern, has_digest, is_repacked, _torch = RANK_FILE + ".pt", False, True, ""
 
     def repack(self, written: Path, final: Path) -> None:
         """The part is mapped, not read, so at most this one is resident."""

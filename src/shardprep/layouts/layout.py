@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from shardprep.base.checksums import DIGEST_BYTES
 from shardprep.base.dtypes import WIDTH
 from shardprep.encodings.encoding import Encoding
 from shardprep.families.blueprint import Blueprint
+from shardprep.geometry.cuts import Shape
 from shardprep.geometry.plan import Item, Plan
 from shardprep.tensors.tensor import Tensor
 
@@ -40,6 +42,14 @@ class PartFile:
     size: int
 
 
+class Line(NamedTuple):
+    """One tensor in a file's header. Its bytes are the rank's shares of the entries, in order."""
+
+    name: str
+    shape: Shape
+    entries: Sequence[int]
+
+
 class Usage(NamedTuple):
     """How to start from a folder. Names enter the script only as literals."""
 
@@ -54,7 +64,8 @@ class Layout:
     name: str
     pattern = RANK_FILE + ".safetensors"  # of rank, part, number (from one) and parts
     prefix = ""  # before every tensor's name
-    has_digest = True
+    has_digest = True  # as a part's last tensor. If not, only the manifest has it
+    is_repacked = False  # then a part is checked as a whole file
 
     def arrange(self, contents: Contents, tp: int) -> Contents:
         """Renames, fuses and deals out the tensors, or refuses what this layout can't hold."""
@@ -78,8 +89,24 @@ class Layout:
     def written_name(self, plan: Plan, rank: int, part: int) -> str:
         return self.file_name(plan, rank, part).rpartition(".")[0] + ".safetensors"
 
+    def strays(self, plan: Plan, names: Iterable[str]) -> list[str]:
+        """The files among `names` that are no parts of this plan, and would be loaded as such."""
+        return []
+
+    def module_of(self, name: str) -> str:
+        """Neighbouring entries of one module share a part."""
+        return name.rpartition(".")[0]
+
+    def metadata(self, plan: Plan, rank: int) -> dict[str, str]:
+        return {"format": "pt"}
+
+    def lines(self, plan: Plan, rank: int, part: int) -> Iterable[Line]:
+        for index in plan.parts[part]:
+            entry = plan.entries[index]
+            yield Line(entry.name, entry.pieces(plan.tp).shapes[rank], (index,))
+
     def part_file(self, plan: Plan, rank: int, part: int) -> PartFile:
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, Any] = {"__metadata__": self.metadata(plan, rank)}
         offsets, end = {}, 0
 
         def add(name: str, dtype: str, shape: tuple[int, ...], size: int) -> int:
@@ -88,11 +115,13 @@ class Layout:
             return end + size
 
         # safetensors allows no padding; widest types first keeps every tensor aligned.
-        for index in sorted(plan.parts[part], key=lambda index: -WIDTH[plan.entries[index].dtype]):
-            entry = plan.entries[index]
-            pieces, offsets[index] = entry.pieces(plan.tp), end
-            size = pieces.sizes[rank] * WIDTH[entry.dtype]
-            end = add(entry.name, entry.dtype, pieces.shapes[rank], size)
+        lines = self.lines(plan, rank, part)
+        for line in sorted(lines, key=lambda line: -WIDTH[plan.entries[line.entries[0]].dtype]):
+            size = 0
+            for index in line.entries:
+                entry, offsets[index] = plan.entries[index], end + size
+                size += entry.pieces(plan.tp).sizes[rank] * WIDTH[entry.dtype]
+            end = add(line.name, entry.dtype, line.shape, size)
         if self.has_digest:
             end = add(digest_name(part), "U8", (DIGEST_BYTES,), DIGEST_BYTES)
         text = json.dumps(header, separators=(",", ":")).encode()

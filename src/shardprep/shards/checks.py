@@ -51,10 +51,12 @@ def check_whole_file(location: Location, manifest: Manifest, name: str) -> None:
 def check_part_identity(location: Location, manifest: Manifest, part: PartFile) -> File:
     """That a part is whole, this rank's and from this split, without hashing its data."""
     file = check_size(location, part.name, part.size)
-    digest = file.read(part.size - DIGEST_BYTES, DIGEST_BYTES)
-    if digest.hex() != manifest.files[part.name].checksum:
-        raise foreign_part(file.name)
-    if file.read(0, len(part.header)) != part.header or part.size != manifest.files[part.name].size:
+    record = manifest.files[part.name]
+    if manifest.layout.has_digest:
+        digest = file.read(part.size - DIGEST_BYTES, DIGEST_BYTES)
+        if digest.hex() != record.checksum:
+            raise foreign_part(file.name)
+    if file.read(0, len(part.header)) != part.header or part.size != record.size:
         raise damaged(file.name, "its header is not the one that the manifest describes")
     return file
 

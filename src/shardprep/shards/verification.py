@@ -29,10 +29,15 @@ def bad_files(folder: Location, manifest: Manifest, ranks: Sequence[int]) -> lis
             problems.append(str(error))
 
     names = [name for rank in ranks for name in manifest.layout.file_names(plan, rank)]
-    for name in manifest.side_files + ([] if manifest.layout.has_digest else names):
+    for name in manifest.layout.strays(plan, folder.names()):
+        problems.append(
+            f"{folder.label}/{name} is not from this split, and {manifest.layout.engine} would "
+            "load it. Remove it."
+        )
+    for name in manifest.side_files + (names if manifest.layout.is_repacked else []):
         with noting():
             checks.check_whole_file(folder, manifest, name)
-    if manifest.layout.has_digest:
+    if not manifest.layout.is_repacked:
         with byte_progress("Verifying", sum(manifest.files[n].size for n in names)) as progress:
             for rank in ranks:
                 for part in manifest.part_files(rank):
