@@ -70,4 +70,4 @@ def read_shard_folder(location: Location, manifest: Manifest) -> Checkpoint:
         entry.name: Gathered(entry, checksum, place)
         for entry, checksum, place in zip(plan.entries, manifest.checksums, places, strict=True)
     }
-    return Checkpoint(tensors, files)
+    return Checkpoint(manifest.layout.restore(tensors, manifest.encodings), files)

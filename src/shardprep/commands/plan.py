@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
 from math import ceil, prod
 from typing import NamedTuple, TypedDict
 
 from shardprep.base.dtypes import NAMES, WIDTH, parse_dtype
-from shardprep.base.errors import explaining_os_errors
+from shardprep.base.errors import ShardprepError, explaining_os_errors
 from shardprep.commands.gpus import hardware
 from shardprep.encodings.encoding import encoding_names
 from shardprep.encodings.quantizing import check_quantize
@@ -14,6 +16,8 @@ from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.axes import Axes, cut_of
 from shardprep.geometry.cuts import pieces_of
 from shardprep.geometry.plan import Item, check_tp, rank_bytes
+from shardprep.layouts import choose_layout
+from shardprep.layouts.layout import Contents, ShardLayout
 from shardprep.prepare.model import Prepared
 from shardprep.prepare.reading import open_model, read_source_or_config
 from shardprep.storage.addresses import StrPath
@@ -61,6 +65,7 @@ class Report(TypedDict):
     encodings: list[str]  # of the quantized weights
     weight_bytes: int
     largest_tp: int
+    allowed_tp: list[int] | None  # None if any up to the largest works
     gpus: int | None
     gpu_bytes: int | None
     headroom_bytes: int | None
@@ -83,21 +88,23 @@ def plan(
     quantize: str | None = None,
     revision: str | None = None,
     config: StrPath | None = None,
+    layout: str = "default",
 ) -> Report:
     """Size the shards for each tp from headers alone. Returns what `--json` prints."""
     check_quantize(quantize)
+    chosen = choose_layout(layout, "safetensors")
     gpus, gpu_bytes = hardware(gpus, gpu_memory)
     cast_to = None if dtype is None else parse_dtype(dtype)
     source = open_model(model, revision, config=config)
     found = read_source_or_config(source, keep=not (cast_to or quantize))
     prepared = found.model.tie(rows=2).in_precision(found.dtype_for(cast_to), quantize)
-    largest = prepared.blueprint.largest_tp
     if tp is not None:
         check_tp(tp)
-        prepared.blueprint.check_tp(tp)
-    sizing = _Sizing.of(prepared)
+    sizing = _Sizing.of(prepared, chosen)
+    largest = sizing.allowed[-1]
     options = sizing.options(tp, gpus, gpu_bytes)
-    items = prepared.contents().tensors if tp else {}
+    entries = chosen.arrange(sizing.contents, tp).tensors if tp else {}
+    items = [entry._replace(name=chosen.label(entry.name)) for entry in entries]
     kinds = Counter(item._replace(name=_kind_name(item.name)) for item in items)
     examples = {_kind_name(item.name): item.name for item in items}
     best = _recommend(options)
@@ -109,11 +116,14 @@ def plan(
         encodings=encoding_names(prepared.encodings),
         weight_bytes=rank_bytes(sizing.kinds, 1)[0],
         largest_tp=largest,
+        allowed_tp=None if len(sizing.allowed) == largest else list(sizing.allowed),
         gpus=gpus,
         gpu_bytes=gpu_bytes,
         headroom_bytes=_headroom(gpu_bytes) if gpu_bytes else None,
         recommended_tp=best,
-        cures=_cures(prepared, tp, gpus, gpu_bytes) if gpus and gpu_bytes and not best else [],
+        cures=_cures(prepared, chosen, tp, gpus, gpu_bytes)
+        if gpus and gpu_bytes and not best
+        else [],
         options=options,
         tensors=_tensor_kinds(kinds, tp) if tp else [],
         copied=_copied(kinds, examples, tp, prepared.blueprint) if tp else [],
@@ -126,32 +136,38 @@ def _headroom(gpu_bytes: int) -> int:
 
 
 class _Sizing(NamedTuple):
-    """A model in one precision."""
+    """A model in one precision and layout."""
 
-    blueprint: Blueprint
-    kinds: Counter[tuple[str, Axes]]
-    dtype: str
+    contents: Contents
+    layout: ShardLayout
+    allowed: Sequence[int]  # values of tp
+    kinds: Counter[tuple[str, Axes]]  # before the layout arranges them
 
     @classmethod
     def of(
-        cls, model: Prepared, dtype: str | None = None, quantize: str | None = None
+        cls,
+        model: Prepared,
+        layout: ShardLayout,
+        dtype: str | None = None,
+        quantize: str | None = None,
     ) -> "_Sizing":
-        model = model.in_precision(dtype, quantize) if dtype or quantize else model
-        kinds = Counter((item.dtype, item.axes) for item in model.contents().tensors)
-        return cls(model.blueprint, kinds, model.dtype)
+        contents = (model.in_precision(dtype, quantize) if dtype or quantize else model).contents()
+        return cls(contents, layout, layout.allowed_tp(contents), _kinds(contents))
 
     def options(self, tp: int | None, gpus: int | None, gpu_bytes: int | None) -> list[Option]:
         usable = gpu_bytes - _headroom(gpu_bytes) if gpu_bytes else 0
-        sizes = [tp] if tp else range(1, min(self.blueprint.largest_tp, LARGEST_LISTED) + 1)
+        sizes = [tp] if tp else takewhile(lambda size: size <= LARGEST_LISTED, self.allowed)
         return [self._option(size, gpus, usable) for size in sizes]
 
     def _option(self, tp: int, gpus: int | None, usable: int) -> Option:
-        weights, cache = rank_bytes(self.kinds, tp), [0] * tp
-        for attention, layers in Counter(self.blueprint.attentions.values()).items():
+        arranged = self.layout.arrange(self.contents, tp)
+        kinds = self.kinds if arranged is self.contents else _kinds(arranged)
+        weights, cache = rank_bytes(kinds, tp), [0] * tp
+        for attention, layers in Counter(arranged.blueprint.attentions.values()).items():
             for rank in range(tp):
                 heads = len(attention.heads.of_rank(rank, tp)[1])
                 values = heads * attention.cached_per_head + attention.cached_on_every_rank
-                cache[rank] += layers * values * WIDTH[self.dtype]
+                cache[rank] += layers * values * WIDTH[arranged.dtype]
         option = Option(
             tp=tp,
             rank_bytes=max(weights),
@@ -169,9 +185,15 @@ class _Sizing(NamedTuple):
         return option
 
 
-def _cures(model: Prepared, tp: int | None, gpus: int, gpu_bytes: int) -> list[str]:
+def _kinds(contents: Contents) -> Counter[tuple[str, Axes]]:
+    return Counter((item.dtype, item.axes) for item in contents.tensors)
+
+
+def _cures(
+    model: Prepared, layout: ShardLayout, tp: int | None, gpus: int, gpu_bytes: int
+) -> list[str]:
     """Each one is sized before it is offered."""
-    sizing, cures = _Sizing.of(model), []
+    sizing, cures = _Sizing.of(model, layout), []
     fitting = [o["tp"] for o in sizing.options(None, LARGEST_LISTED, gpu_bytes) if o["fits"]]
     if fitting and fitting[0] <= gpus:
         cures.append(f"--tp {_recommend(sizing.options(None, gpus, gpu_bytes))}")
@@ -179,7 +201,10 @@ def _cures(model: Prepared, tp: int | None, gpus: int, gpu_bytes: int) -> list[s
         cures.append(f"{fitting[0]} such GPUs" + (f" with --tp {fitting[0]}" if tp else ""))
 
     def fits(dtype: str | None, quantize: str | None) -> bool:
-        options = _Sizing.of(model, dtype, quantize).options(tp, gpus, gpu_bytes)
+        try:
+            options = _Sizing.of(model, layout, dtype, quantize).options(tp, gpus, gpu_bytes)
+        except ShardprepError:  # the layout can't hold it
+            return False
         return any(option["fits"] for option in options)
 
     can_halve, can_quantize = model.dtype == "F32", not model.encodings
@@ -189,7 +214,7 @@ def _cures(model: Prepared, tp: int | None, gpus: int, gpu_bytes: int) -> list[s
         smaller = ["--dtype bfloat16 --quantize int8"]
     if cures or smaller:
         return cures + smaller
-    count = tp or min(gpus, model.blueprint.largest_tp, LARGEST_LISTED)
+    count = tp or max(takewhile(lambda size: size <= min(gpus, LARGEST_LISTED), sizing.allowed))
     (option,) = sizing.options(count, None, None)
     needed = option["rank_bytes"] + COMFORTABLE_TOKENS * option["kv_bytes_per_token"]
     gigabytes = ceil((needed + CONTEXT_BYTES) / (1 - ACTIVATION_SHARE) / 10**9)

@@ -46,7 +46,7 @@ def plan_table(report: Report) -> str:
                 rows[-1] += ["too few GPUs" if tp > gpus else "no", "", ""]
     lines = [
         f"{report['model']}: {report['model_type']}, {format_size(report['weight_bytes'])} in "
-        f"{_precision(report['dtype'], report['encodings'])}. Any tp from 1 to {largest} works.",
+        f"{_precision(report['dtype'], report['encodings'])}. {_sizes(report)}",
         "",
         _table(rows),
         "",
@@ -68,6 +68,12 @@ def plan_table(report: Report) -> str:
 
 def _precision(dtype: str, encodings: list[str]) -> str:
     return f"{dtype} with {' and '.join(encodings)} weights" if encodings else dtype
+
+
+def _sizes(report: Report) -> str:
+    if isinstance(allowed := report.get("allowed_tp"), list):
+        return f"In this layout, tp can be {', '.join(map(str, allowed))}."
+    return f"Any tp from 1 to {report['largest_tp']} works."
 
 
 def _verdict(report: Report) -> str:

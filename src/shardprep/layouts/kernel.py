@@ -1,5 +1,6 @@
 """Shards that DeepSpeed's fused kernels load by themselves, with no shardprep."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from shardprep.base.dtypes import NAMES
@@ -18,7 +19,12 @@ class Kernel(ShardLayout):
     _torch = " and torch 2.13 or later"
 
     def arrange(self, contents: Contents, tp: int) -> Contents:
-        return for_kernels(contents, tp)
+        return for_kernels(super().arrange(contents, tp), tp)
+
+    def allowed_tp(self, contents: Contents) -> Sequence[int]:
+        for_kernels(contents, 1)
+        heads = contents.blueprint.largest_tp
+        return [tp for tp in range(1, heads + 1) if heads % tp == 0]
 
     def extra_files(self, plan: Plan) -> dict[str, bytes]:
         files = {"non_tp": [], "tp": self.file_names(plan)}

@@ -69,6 +69,7 @@ class Layout:
 
     def arrange(self, contents: Contents, tp: int) -> Contents:
         """Renames, fuses and deals out the tensors, or refuses what this layout can't hold."""
+        contents.blueprint.check_tp(tp)
         return contents
 
     def extra_files(self, plan: Plan) -> dict[str, bytes]:
@@ -144,6 +145,29 @@ class ShardLayout(Layout, ABC):
 
     def folder_name(self, model: str, tp: int) -> str:
         return f"{model}-tp{tp}"
+
+    def allowed_tp(self, contents: Contents) -> Sequence[int]:
+        """Ascending. Like `arrange`, it refuses a model that this layout can't hold."""
+        return range(1, contents.blueprint.largest_tp + 1)
+
+    def label(self, name: str) -> str:
+        """What a report calls an entry: the model's own name for it, if it has one."""
+        return name
+
+    def restore(
+        self, entries: dict[str, Tensor], encodings: Mapping[str, Encoding]
+    ) -> dict[str, Tensor]:
+        """The inverse of `arrange`, for a folder that is readable."""
+        return entries
+
+    def restore_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        return config
+
+    def stored_shapes(
+        self, plan: Plan, encodings: Mapping[str, Encoding]
+    ) -> dict[str, tuple[str, Shape]]:
+        """The type and shape of each tensor that `restore` gives."""
+        return {entry.name: (entry.dtype, entry.shape) for entry in plan.entries}
 
     @abstractmethod
     def usage(

@@ -101,7 +101,8 @@ def read_shards(
     vet: Callable[[Blueprint, dict[str, Any]], None] = lambda *_: None,
 ) -> Source:
     """By default also those of a model that would not load, since any shards can be merged."""
-    manifest, config = read_manifest(location), read_config(location)
+    manifest = read_manifest(location)
+    config = manifest.layout.restore_config(read_config(location))
     blueprint, checkpoint = families.describe(config), read_shard_folder(location, manifest)
     vet(blueprint, config)
     stored, (as_stored, encodings) = checkpoint.tensors, stored_form(manifest, blueprint)

@@ -28,7 +28,7 @@ def read_manifest(location: Location) -> Manifest:
         return parse_manifest(data, f"{location.label}/{MANIFEST}")
     if location.has(JOURNAL):
         cure = "Its split is unfinished: run the same command again to resume."
-    elif any(name.startswith("rank-") for name in location.names()):
+    elif any(name.startswith(("rank-", "model-rank-")) for name in location.names()):
         cure = "It is incomplete: finish the copy or push that made it."
     else:
         cure = location.missing_advice or "Make a shard folder first, with `shardprep split`."
@@ -81,12 +81,13 @@ def _manifest(fields: ManifestFields) -> Manifest:
         ),
         "tied",
     )
+    encodings = manifest.encodings
+    _require(all(group.encoding.is_sound() for group in fields.encodings), "an encoding")
+    stored = manifest.layout.stored_shapes(manifest.plan, encodings) if encodings else {}
     for group in fields.encodings:
-        _require(group.encoding.is_sound(), "an encoding")
         expected = [(m.dtype, m.follow(group.encoding.shape)) for m in group.encoding.members]
         for name in group.weights:
-            found = map(fields.tensors.__getitem__, group.encoding.names(name))
-            _require([(tensor.dtype, tensor.shape) for tensor in found] == expected, name)
+            _require([stored[member] for member in group.encoding.names(name)] == expected, name)
     quantizers = {fields.quantize, *(step.quantize for step in manifest.history.steps)}
     _require(quantizers <= {None, *QUANTIZERS}, "quantize")
     return manifest
