@@ -88,8 +88,8 @@ def check_fit(name: str, tensor: Tensor, expected: Shape) -> Tensor:
     if not tensor.nbytes and 0 not in expected:
         raise ShardprepError(
             f"{name} is empty, as ZeRO-3 leaves a tensor that is saved without being gathered. "
-            "Save the model again with stage3_gather_16bit_weights_on_model_save, or run the "
-            "training checkpoint's zero_to_fp32.py."
+            "Give the training checkpoint itself (the folder with `latest` and the ranks' files), "
+            "or save the model again with stage3_gather_16bit_weights_on_model_save."
         )
     if tensor.dtype in FLOATS and tensor.shape != expected:
         raise ShardprepError(
