@@ -17,6 +17,7 @@ _WORDS = {
     "list": "a list",
     "dict": "an object",
     "list of int": "a list of whole numbers",
+    "list of float": "a list of numbers with a decimal point",
     "list of str": "a list of texts",
 }
 
@@ -26,7 +27,11 @@ class Field(NamedTuple):
     default: Any
 
     def accepts(self, value: object) -> bool:
-        return any(_is(value, kind) for kind in self.kinds.split("|"))
+        kinds = self.kinds.split("|")
+        items = [kind.removeprefix("list of ") for kind in kinds if kind.startswith("list of ")]
+        if items and isinstance(value, list) and "list" not in kinds:
+            return all(any(_is(item, kind) for kind in items) for item in value)
+        return any(_is(value, kind) for kind in kinds)
 
     @property
     def expected(self) -> str:
