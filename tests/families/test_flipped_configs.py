@@ -24,6 +24,9 @@ MAY_BE_REFUSED = (
     r"^(opt|gpt2|gptj|gpt_neo|gpt_bigcode):rope_.*'yarn'",
     r"^gemma3.*rope_.*'longrope'|^llama4:vision_config.rope_",
     r"^gemma3:.*return_dict=False|^(gemma3|llama4):return_dict=None",
+    r"^deepseek_v4.*(o_groups=|num_attention_heads=|num_hash_layers=)",  # groups that cut a head
+    r"^codegen:(n_head|num_attention_heads)=",  # likewise
+    r"n_group=2$",  # of 5 experts: its groups then mix two tokens' scores
     r"per_layer_config=",
     r"add_cross_attention=True",
 )

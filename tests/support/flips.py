@@ -149,6 +149,8 @@ def _values(config, key):
     named = next((v for pattern, v in _BY_NAME.items() if re.fullmatch(pattern, key)), None)
     if named is not None:
         values = named
+    elif isinstance(now, list):
+        values = [now[::-1], now[:1], now[:1] * len(now), now * 2]
     elif bool in kinds:
         values = [not now]
     elif float in kinds:
@@ -172,6 +174,7 @@ def flips_of(name):
     first = next(n for n, c in TINY_CONFIGS.items() if c["model_type"] == config.model_type)
     parts = {"": config} | {f"{key}.": getattr(config, key) for key in config.sub_configs}
     text = config.get_text_config()
+    text.allow_global_per_layer_attribute_access = True  # such as Gemma 4's head_dim
     return [
         Flip(name, prefix + key, value)
         for prefix, part in parts.items()

@@ -90,15 +90,17 @@ class Mixture:
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")  # in each expert
     mlp: Mlp = Mlp()  # noqa: RUF009 (frozen); of the dense layers and the shared expert
     dense_width: tuple[str, ...] = ("intermediate_size",)  # config keys: the first that is set
-    count: tuple[str, ...] = ()  # likewise, where it is not the key that the config declares
     bias_in_row: bool = False  # the selection bias is [1, experts]
 
     def __call__(self, blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
-        module, hidden = f"{layer}.{self.module}", config.size("hidden_size")
+        module = f"{layer}.{self.module}"
         if self._is_dense(config, index):
             self.mlp.add(blueprint, config, module, config.size(*self.dense_width))
-            return
-        count = config.size(*(self.count or config.expert_keys))
+        else:
+            self.add(blueprint, config, module)
+
+    def add(self, blueprint: Blueprint, config: Config, module: str) -> None:
+        hidden, count = config.size("hidden_size"), config.size(*config.expert_keys)
         width = config.size("moe_" * config.declares("moe_intermediate_size") + "intermediate_size")
         blueprint.tensor(f"{module}.{self.router}.weight", count, hidden)
         blueprint.why_copied(f"{module}.{self.router}", ROUTER)
@@ -111,7 +113,7 @@ class Mixture:
 
     def _is_dense(self, config: Config, index: int) -> bool:
         if config.declares("mlp_layer_types") and config.get("mlp_layer_types") is not None:
-            return bool(config.of_layer("mlp_layer_types", index) == "dense")
+            return bool(config.of_layer("mlp_layer_types", index) != "sparse")
         return bool(self.is_dense and self.is_dense(config, index))
 
 

@@ -41,5 +41,5 @@ class StackedMixture(Mixture):
     def __call__(self, blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
         super().__call__(blueprint, config, layer, index)
         if blueprint.name(module := f"{layer}.{self.module}.experts") in blueprint.roles:
-            count = config.size(*(self.count or config.expert_keys))
+            count = config.size(*config.expert_keys)
             stored_as_held(blueprint, module, count, self.may_be_transposed)

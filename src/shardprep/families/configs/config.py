@@ -16,6 +16,7 @@ OLD_LAYER_KINDS = {
 # Types that transformers lacks, whose repositories' code is that of a type that it has.
 LOADS_AS = {"kimi_k2": "deepseek_v3"}
 _EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
+_TAKE_NUM_EXPERTS = ("deepseek_v32", "glm_moe_dsa")  # without declaring it
 
 
 def model_type_of(values: Mapping[str, Any]) -> Any:
@@ -96,8 +97,9 @@ class Config:
 
     @property
     def expert_keys(self) -> tuple[str, ...]:
-        """The key that counts a mixture's routed experts."""
-        return tuple(filter(self.declares, _EXPERT_COUNTS))[:1]
+        """The keys that count a mixture's routed experts: the first that is set."""
+        overriding = ("num_experts",) if self.model_type in _TAKE_NUM_EXPERTS else ()
+        return overriding + tuple(filter(self.declares, _EXPERT_COUNTS))[:1]
 
     @property
     def labels(self) -> int:

@@ -1,9 +1,10 @@
 """Checks that only some families need. The table says which."""
 
+import json
 from collections.abc import Callable
 
 from shardprep.families.configs.config import Config
-from shardprep.families.configs.rotary import rotary_settings
+from shardprep.families.configs.rotary import rotary_settings, rotated_share
 
 
 def heads_divide_hidden_size(config: Config) -> None:
@@ -34,6 +35,16 @@ def needs(*keys: str) -> Callable[[Config], None]:
     return check
 
 
+def one_of(key: str, *values: object) -> Callable[[Config], None]:
+    """For a key that the config declares, or that is harmless when absent."""
+
+    def check(config: Config) -> None:
+        if config.get(key, values[0]) not in values:
+            raise config.wrong(key, " or ".join(json.dumps(value) for value in values))
+
+    return check
+
+
 def heads_fill_hidden_size(config: Config) -> None:
     heads_divide_hidden_size(config)
     size = config.size("hidden_size") // config.size("num_attention_heads")
@@ -42,11 +53,48 @@ def heads_fill_hidden_size(config: Config) -> None:
 
 
 def latent(config: Config) -> None:
-    heads, rotary = config.size("num_attention_heads"), config.size("qk_rope_head_dim")
+    heads = config.size("num_attention_heads")
     if heads // config.size("num_key_value_heads", otherwise=heads) > 1:
         raise config.wrong("num_key_value_heads", f"{heads}, as many as the attention heads")
-    if not config.declares("head_dim") and config.size("head_dim", otherwise=rotary) != rotary:
+    if not config.declares("head_dim"):  # most that do overwrite it
+        head_dim_is_the_rotated_part(config)
+
+
+def head_dim_is_the_rotated_part(config: Config) -> None:
+    rotary = config.size("qk_rope_head_dim")
+    if config.size("head_dim", otherwise=rotary) != rotary:
         raise config.wrong("head_dim", f"{rotary}, the same as qk_rope_head_dim")
+
+
+def deepseek_v2(config: Config) -> None:
+    """It takes pairs of channels for complex numbers, which must start at an even one."""
+    for key in ("kv_lora_rank", "qk_nope_head_dim"):
+        if config.size(key) % 2:
+            raise config.wrong(key, "even")
+
+
+def indexer(config: Config) -> None:
+    rotated = config.size("qk_rope_head_dim", otherwise=config.size("head_dim") // 8)
+    if config.declares("o_groups") and isinstance(share := rotated_share(config), int | float):
+        rotated = int(config.size("head_dim") * share)
+    if config.size("index_head_dim") < rotated:
+        raise config.wrong("index_head_dim", f"at least the {rotated} rotated channels")
+
+
+def rotates_whole_heads(config: Config) -> None:
+    if rotated_share(config) not in (None, 1):
+        raise config.wrong(rotary_settings(config)[0], "used with no partial_rotary_factor")
+
+
+def internlm3(config: Config) -> None:
+    if config.flag("attention_bias") != config.flag("mlp_bias"):
+        raise config.wrong("mlp_bias", "the same as the attention's")
+
+
+def minicpm3(config: Config) -> None:
+    config.size("dim_model_base", otherwise=1)
+    if "logits_scaling" in config.given:
+        raise config.wrong("logits_scaling", "left out")
 
 
 def falcon(config: Config) -> None:

@@ -23,6 +23,8 @@ class Rotary:
     share_key: str = "partial_rotary_factor"
     types: Mapping[str, str] = field(default_factory=dict)  # if only some do: each as what
     also: Mapping[str, str] = field(default_factory=dict)  # more of them, beside the usual ones
+    if_scaled: tuple[str, ...] = ()  # settings that every type but the default needs
+    by_layer_kind: bool = False  # it takes only one set of settings for each kind of layer
 
 
 def rotary_settings(config: Config) -> tuple[str, list[dict[str, Any]]]:
@@ -43,18 +45,30 @@ def _type(settings: dict[str, Any]) -> str:
 
 
 def check_rotary(config: Config, rotary: Rotary) -> None:
-    scalable = config.declares("rope_parameters") and config.declares("max_position_embeddings")
+    rotates = config.declares("rope_parameters") or config.declares("rope_scaling")
+    scalable = rotates and config.declares("max_position_embeddings")
     unread = (*_PLAIN, "linear", "dynamic")  # a model with no rotary tables accepts these
-    kinds = _NEEDED if scalable else _PLAIN if config.declares("rope_parameters") else unread
+    kinds = _NEEDED if scalable else _PLAIN if rotates else unread
     types = rotary.types or {**{kind: kind for kind in kinds}, **rotary.also}
     key, each = rotary_settings(config)
+    if rotary.by_layer_kind and config.get(key) is not None:
+        kinds_of_layer = config.items("layer_types") or ["full_attention"]
+        if lacking := [kind for kind in kinds_of_layer if str(kind) not in config.get(key)]:
+            raise config.wrong(key, f"given its settings for {lacking[0]!s:.60}")
     for settings in each:
         if (kind := types.get(_type(settings))) is None:
             raise config.wrong(key, f"of one of the types {', '.join(types)}")
-        if missing := [name for name in _NEEDED[kind] if name not in settings]:
+        needed = (*_NEEDED[kind], *(() if kind in _PLAIN else rotary.if_scaled))
+        if missing := [name for name in needed if name not in settings]:
             raise config.wrong(key, f"given its {missing[0]}")
-        if config.declares("rope_parameters") and not config.get("alibi"):
+        if rotates and not config.get("alibi"):
             _check_width(config, rotary, key, {**settings, "rope_type": kind})
+
+
+def rotated_share(config: Config) -> object:
+    """Of each head, in the last kind of layer. None if the config does not say."""
+    key = "partial_rotary_factor"
+    return rotary_settings(config)[1][-1].get(key) or config.get(key)
 
 
 def _check_width(config: Config, rotary: Rotary, key: str, settings: dict[str, Any]) -> None:

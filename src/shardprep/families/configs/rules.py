@@ -99,6 +99,11 @@ def check_layers(config: Config) -> None:
         raise config.wrong("layer_types", f"a list of {' or '.join(allowed)}")
     if not config.declares("layer_types"):
         return
+    for key in filter(config.declares, ("mlp_layer_types", "num_attention_heads_per_layer")):
+        if (entries := config.items(key)) is not None and len(entries) != depth:
+            raise config.wrong(key, "a list with an entry for each layer")
+    if not all(kind in ("dense", "sparse") for kind in config.items("mlp_layer_types") or ()):
+        raise config.wrong("mlp_layer_types", "a list of dense or sparse")
     if kinds is None and "sliding_attention" in allowed:  # then some slide, unless it has a switch
         kinds = [] if config.declares("use_sliding_window") else ["sliding_attention"]
     for kind in ("sliding_attention", "chunked_attention"):

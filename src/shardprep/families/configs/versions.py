@@ -11,6 +11,7 @@ FIRST_VERSION = {
     "kolibri1": "5.20",
     "lara_mini": "5.24",
     "lfm3": "5.23",
+    "longcat_flash": "5.25",  # before it, the experts that return their input had weights
     "minicpm5_moe": "5.25",
     "sarvam_mla": "5.24",
 }

@@ -13,7 +13,7 @@ from shardprep.families.blocks.attention import (
 from shardprep.families.blocks.feed_forward import FUSED_MLP, Mlp
 from shardprep.families.blocks.llama_like import POST_NORMS, PRE_NORMS, SANDWICH_NORMS, LlamaLike
 from shardprep.families.configs import quirks
-from shardprep.families.configs.quirks import needs
+from shardprep.families.configs.quirks import needs, one_of
 from shardprep.families.configs.rotary import Rotary
 from shardprep.families.table.family import Family
 
@@ -101,8 +101,15 @@ DENSE: dict[str, Family] = {
     ),
     "hunyuan_v1_dense": Family(LlamaLike(HUNYUAN)),
     "hyperclovax": Family(replace(_LLAMA, optional_norms=_POST_NORMS), checks=(_DIVIDES,)),
-    "internlm3": Family(_LLAMA, checks=_LLAMA_CHECKS),
-    "iquestcoder": Family(_LLAMA, checks=_LLAMA_CHECKS),
+    "internlm3": Family(_LLAMA, checks=(*_LLAMA_CHECKS, quirks.internlm3)),
+    "iquestcoder": Family(
+        _LLAMA,
+        checks=(
+            *_LLAMA_CHECKS,
+            one_of("clip_qkv", None),
+            one_of("use_sliding_window", False, None),
+        ),
+    ),
     "jais2": Family(replace(_UNGATED, norm_bias=True), checks=(_DIVIDES,)),
     "llama": Family(_LLAMA, checks=_LLAMA_CHECKS),
     "ministral": Family(LlamaLike(NO_BIAS)),

@@ -17,31 +17,30 @@ _OWN_LAYERS = (layers_are_alike, check_routing)
 _BIASED = Mlp(bias="mlp_bias")
 _V2 = LlamaLike(LatentAttention(), replace(DEEPSEEK_MIXTURE, selection_bias="", mlp=_BIASED))
 _V3 = LlamaLike(LatentAttention(), DEEPSEEK_MIXTURE, prediction_layers=True)
-_V32 = LlamaLike(
-    LatentAttention(in_every_layer),
-    replace(DEEPSEEK_MIXTURE, count=("num_experts", "n_routed_experts")),
-    prediction_layers=True,
-)
+_V32 = replace(_V3, attention=LatentAttention(in_every_layer))
+_INDEXED = (quirks.latent, quirks.indexer)
 _INDEXER_IN_FLOAT32 = ROUTER_IN_FLOAT32 | {"F16": ROUTER_IN_FLOAT32["F16"] + "|weights_proj"}
 
 LATENT: dict[str, Family] = {
-    "deepseek_v2": Family(_V2, ROUTER_IN_FLOAT32, _DIVIDES),
+    "deepseek_v2": Family(_V2, ROUTER_IN_FLOAT32, (*_DIVIDES, quirks.deepseek_v2)),
     "deepseek_v3": Family(_V3, ROUTER_IN_FLOAT32, _CHECKS),
-    "deepseek_v32": Family(_V32, _INDEXER_IN_FLOAT32, _CHECKS),
+    "deepseek_v32": Family(_V32, _INDEXER_IN_FLOAT32, _INDEXED),
     "glm4_moe_lite": Family(
         replace(_V3, feed_forward=replace(DEEPSEEK_MIXTURE, is_dense=first(1))),
         ROUTER_IN_FLOAT32,
-        _CHECKS,
+        (quirks.latent, quirks.rotates_whole_heads),
     ),
     "glm_moe_dsa": Family(
-        replace(_V32, attention=LatentAttention(unless_shared)), _INDEXER_IN_FLOAT32, _CHECKS
+        replace(_V32, attention=LatentAttention(unless_shared)), _INDEXER_IN_FLOAT32, _INDEXED
     ),
     "longcat_flash": Family(
         longcat,
         {"F16": r"classifier\.weight$"},
-        (*_CHECKS, quirks.padding_is_a_token),
+        (quirks.latent, quirks.head_dim_is_the_rotated_part, quirks.padding_is_a_token),
         layer_checks=_OWN_LAYERS,
     ),
-    "minicpm3": Family(LlamaLike(LatentAttention(derives_value=True), _BIASED), checks=_DIVIDES),
+    "minicpm3": Family(
+        LlamaLike(LatentAttention(derives_value=True), _BIASED), checks=(*_DIVIDES, quirks.minicpm3)
+    ),
     "sarvam_mla": Family(_V3, ROUTER_IN_FLOAT32, rotary=Rotary(also={"deepseek_yarn": "yarn"})),
 }

@@ -19,12 +19,13 @@ from shardprep.families.blocks.mixture import (
     gpt_oss_mixture,
     llama4_mixture,
 )
-from shardprep.families.configs.quirks import needs
+from shardprep.families.configs.quirks import needs, one_of, rotates_whole_heads
 from shardprep.families.configs.rotary import Rotary
 from shardprep.families.table.family import ROUTER_IN_FLOAT32, Family, in_float32
 
-_PARTLY = Rotary(share=1)
+_PARTLY, _BY_KIND = Rotary(share=1), Rotary(share=1, by_layer_kind=True)
 _COUNTED, _SIZED = Shared(count="num_shared_experts"), Shared(width=QWEN_SHARED.width)
+_ONE_PREDICTION = one_of("num_nextn_predict_layers", None, 0, 1)
 _MIXTRAL = LlamaLike(NO_BIAS, Mixture(names=NUMBERED), stored_as={".mlp.": ".block_sparse_moe."})
 
 _AFMOE = LlamaLike(
@@ -41,6 +42,10 @@ _COHERE = Mixture(
     first(key="first_k_dense_replace"),
     replace(_COUNTED, is_optional=True),
     dense_width=("prefix_dense_intermediate_size", "intermediate_size"),
+)
+_COHERE_CHECKS = (
+    one_of("expert_selection_fn", "softmax", "sigmoid"),
+    one_of("shared_expert_combination_strategy", "average", "sum"),
 )
 _ERNIE = LlamaLike(
     GroupedAttention("use_bias", "use_bias"),
@@ -115,13 +120,17 @@ _MINIMAX = replace(
 _PHI = replace(_MIXTRAL, attention=GroupedAttention(), norm_bias=True, head_bias="lm_head_bias")
 
 MIXTURES: dict[str, Family] = {
-    "afmoe": Family(_AFMOE, {"BF16": "expert_bias", "F16": "expert_bias|norm"}),
-    "beam": Family(_BEAM, ROUTER_IN_FLOAT32),
-    "cohere2_moe": Family(LlamaLike(feed_forward=_COHERE, norms=("input_layernorm",))),
+    "afmoe": Family(
+        _AFMOE, {"BF16": "expert_bias", "F16": "expert_bias|norm"}, (needs("route_scale"),)
+    ),
+    "beam": Family(_BEAM, ROUTER_IN_FLOAT32, rotary=Rotary(by_layer_kind=True)),
+    "cohere2_moe": Family(
+        LlamaLike(feed_forward=_COHERE, norms=("input_layernorm",)), checks=_COHERE_CHECKS
+    ),
     "dots1": Family(
         LlamaLike(QK_NORM, DEEPSEEK_MIXTURE), ROUTER_IN_FLOAT32, (needs("n_shared_experts"),)
     ),
-    "ernie4_5_moe": Family(_ERNIE, ROUTER_IN_FLOAT32),
+    "ernie4_5_moe": Family(_ERNIE, ROUTER_IN_FLOAT32, (needs("moe_norm_min"), _ONE_PREDICTION)),
     "exaone_moe": Family(_EXAONE, ROUTER_IN_FLOAT32),
     "flex_olmo": Family(LlamaLike(attention.NORM_ACROSS_HEADS, Mixture(), POST_NORMS)),
     "flint": Family(_FLINT, in_float32(r"\.gate\.weight$|softmax_offset$")),
@@ -132,17 +141,34 @@ MIXTURES: dict[str, Family] = {
     "hunyuan_v1_moe": Family(
         LlamaLike(attention.HUNYUAN, Mixture(shared=Shared("shared_mlp"), router="gate.wg"))
     ),
-    "hy_v3": Family(_HY3, in_float32(r"\.gate\.weight$|expert_bias$")),
+    "hy_v3": Family(
+        _HY3, in_float32(r"\.gate\.weight$|expert_bias$"), (needs("num_shared_experts"),)
+    ),
     "kolibri1": Family(_KOLIBRI, in_float32("expert_bias$")),
-    "laguna": Family(_LAGUNA, rotary=_PARTLY),
+    "laguna": Family(
+        _LAGUNA, checks=(one_of("moe_apply_router_weight_on_input", False),), rotary=_BY_KIND
+    ),
     "llama4_text": Family(LlamaLike(feed_forward=llama4_mixture)),
-    "mellum": Family(LlamaLike(QK_NORM, Mixture(), prediction_layers=True), rotary=_PARTLY),
-    "mimo_v2_flash": Family(_MIMO, ROUTER_IN_FLOAT32, rotary=Rotary(share=0.334)),
-    "minicpm5_moe": Family(_MINICPM5, ROUTER_IN_FLOAT32, aliases={".q_proj.": ".q_gate_proj."}),
+    "mellum": Family(
+        LlamaLike(QK_NORM, Mixture(), prediction_layers=True),
+        checks=(_ONE_PREDICTION,),
+        rotary=_BY_KIND,
+    ),
+    "mimo_v2_flash": Family(_MIMO, ROUTER_IN_FLOAT32, rotary=replace(_BY_KIND, share=0.334)),
+    "minicpm5_moe": Family(
+        _MINICPM5,
+        ROUTER_IN_FLOAT32,
+        (one_of("use_gated_attention", True, None),),
+        aliases={".q_proj.": ".q_gate_proj."},
+    ),
     "minimax_m2": Family(_MINIMAX, rotary=_PARTLY),
     "mixtral": Family(_MIXTRAL),
     "olmoe": Family(LlamaLike(attention.NORM_ACROSS_HEADS, Mixture())),
-    "phimoe": Family(_PHI, aliases={".mlp.gate.": ".mlp.router."}),
+    "phimoe": Family(
+        _PHI,
+        rotary=Rotary(if_scaled=("short_mscale", "long_mscale")),
+        aliases={".mlp.gate.": ".mlp.router."},
+    ),
     "qwen2_moe": Family(
         LlamaLike(replace(NO_BIAS, qkv_bias="qkv_bias"), Mixture(by_step, QWEN_SHARED))
     ),
@@ -150,6 +176,6 @@ MIXTURES: dict[str, Family] = {
     "solar_open": Family(
         LlamaLike(GroupedAttention(output_bias=False), replace(DEEPSEEK_MIXTURE, is_dense=None)),
         ROUTER_IN_FLOAT32,
-        rotary=_PARTLY,
+        (rotates_whole_heads,),
     ),
 }
