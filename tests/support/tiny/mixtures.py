@@ -52,6 +52,14 @@ MIXTURES = {
         mlp_only_layers=[0],
         shared_expert_intermediate_size=50,
     ),
+    "granitemoe": config("granitemoe", FIVE_GROUPS | LOCAL, logits_scaling=2.0),
+    "granitemoe_swa": config(
+        "granitemoe_swa",
+        FIVE_GROUPS | LOCAL | WINDOWS,
+        shared_intermediate_size=50,
+        layer_rope_theta=[100.0, 0],
+    ),
+    "granitemoeshared": config("granitemoeshared", TWO_GROUPS | LOCAL, shared_intermediate_size=50),
     "hunyuan_v1_moe": config(
         "hunyuan_v1_moe", TWO_GROUPS, head_dim=16, num_experts=5, moe_topk=[2, 3]
     ),

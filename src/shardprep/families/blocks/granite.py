@@ -1,6 +1,9 @@
 """Granite's mixtures, whose gate and up projections are fused, in experts and shared MLP alike."""
 
+from dataclasses import dataclass
+
 from shardprep.families.blocks.feed_forward import Mlp
+from shardprep.families.blocks.llama_like import Block
 from shardprep.families.blocks.mixture import ROUTER, experts
 from shardprep.families.blocks.stacks import DOWN, GATE_UP, stored_stack
 from shardprep.families.blueprint import Blueprint
@@ -24,6 +27,18 @@ def granite_mixture(blueprint: Blueprint, config: Config, layer: str, index: int
 def granite_shared_mlp(blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
     width = config.size("shared_intermediate_size", least=0)
     _SHARED.add(blueprint, config, f"{layer}.shared_mlp", width)
+
+
+@dataclass(frozen=True)
+class WithSharedMlp:
+    """Which a width of 0 leaves out."""
+
+    mixture: Block
+
+    def __call__(self, blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
+        self.mixture(blueprint, config, layer, index)
+        if config.size("shared_intermediate_size", least=0):
+            granite_shared_mlp(blueprint, config, layer, index)
 
 
 def granite_4_mixture(blueprint: Blueprint, config: Config, layer: str, index: int) -> None:

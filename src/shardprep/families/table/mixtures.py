@@ -1,10 +1,12 @@
 """Mixtures of experts with grouped attention."""
 
 from dataclasses import replace
+from functools import partial
 
 from shardprep.families.blocks import attention
 from shardprep.families.blocks.attention import NO_BIAS, QK_NORM, QK_NORM_NO_BIAS, GroupedAttention
 from shardprep.families.blocks.feed_forward import Mlp
+from shardprep.families.blocks.granite import GRANITE_ALIASES, WithSharedMlp, granite_mixture
 from shardprep.families.blocks.llama_like import POST_NORMS, PRE_NORMS, SANDWICH_NORMS, LlamaLike
 from shardprep.families.blocks.mixture import (
     DEEPSEEK_MIXTURE,
@@ -19,6 +21,8 @@ from shardprep.families.blocks.mixture import (
     gpt_oss_mixture,
     llama4_mixture,
 )
+from shardprep.families.blocks.stacks import StackedMixture
+from shardprep.families.checks.hybrid import multipliers_are_set
 from shardprep.families.configs.quirks import needs, one_of, rotates_whole_heads
 from shardprep.families.configs.rotary import Rotary
 from shardprep.families.table.family import ROUTER_IN_FLOAT32, Family, in_float32
@@ -75,6 +79,11 @@ _GLM4 = LlamaLike(
     GroupedAttention(output_bias=False, has_qk_norm="use_qk_norm"),
     DEEPSEEK_MIXTURE,
     prediction_layers=True,
+)
+_granite = partial(Family, checks=(multipliers_are_set,), aliases=GRANITE_ALIASES)
+_GRANITE_SWA = LlamaLike(
+    GroupedAttention(sinks=True),
+    WithSharedMlp(StackedMixture(router="router", module="block_sparse_moe")),
 )
 _HY3 = LlamaLike(
     QK_NORM,
@@ -138,6 +147,9 @@ MIXTURES: dict[str, Family] = {
     "gpt_oss": Family(
         LlamaLike(GroupedAttention(sinks=True), gpt_oss_mixture), {"F16": r"norm\.weight$"}
     ),
+    "granitemoe": _granite(LlamaLike(feed_forward=granite_mixture)),
+    "granitemoe_swa": _granite(_GRANITE_SWA),
+    "granitemoeshared": _granite(LlamaLike(feed_forward=WithSharedMlp(granite_mixture))),
     "hunyuan_v1_moe": Family(
         LlamaLike(attention.HUNYUAN, Mixture(shared=Shared("shared_mlp"), router="gate.wg"))
     ),
