@@ -65,6 +65,7 @@ def assert_as_close_in_half(launch, source, shards, route, dtype):
 
 
 ON_OLDEST = {"opt", "llama", "phi3", "mixtral", "bloom", "mpt", "falcon_rw", "t5", "gemma3"}
+ON_OLDEST |= {"deepseek_v4", "glm_moe_dsa"}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,8 @@ def test_matches_transformers(name, tp, ranks, tiny, tiny_shards):
 # Between them they have every way of dealing heads, and every layer that the runtime swaps in.
 OF_EACH_KIND = (
     *("llama_odd", "phi3", "olmo3", "falcon40", "bloom_six_heads", "codegen", "t5_gated"),
-    *("gpt_oss", "minimax_m2", "mimo_v2_flash", "deepseek_v32", "qwen3_5_moe", "llama4"),
+    *("gpt_oss", "minimax_m2", "mimo_v2_flash", "deepseek_v32", "deepseek_v4", "llama4"),
+    *("falcon_h1", "qwen3_next", "gemma4"),
 )
 
 
@@ -147,6 +149,7 @@ def test_merge_and_reshard_lose_nothing(name, tiny, tiny_shards, tmp_path):
 
 def test_every_supported_type_is_tested_and_documented():
     tested = {config["model_type"] for config in TINY_CONFIGS.values()} | set(LOADS_AS)
-    rows = re.findall(r"^\|.*?\| (`.*?) \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
+    table = (ROOT / "docs/models.md").read_text().partition("\n## ")[0]
+    rows = re.findall(r"^\|.*?\| (`.*?) \|", table, re.MULTILINE)
     documented = {name for row in rows for name in re.findall(r"`(\w+)`", row)}
     assert tested == documented == set(families.SUPPORTED)

@@ -20,6 +20,29 @@ LATENT = {
 LATENT_MIXTURE = {**LATENT, **ROUTED, "first_k_dense_replace": 1}
 # With few heads, many tokens would tie at a score of 0.
 INDEXER = {"index_n_heads": 25, "index_head_dim": 16, "index_topk": 5}
+V4 = {
+    **{key: value for key, value in FIVE_GROUPS.items() if key != "intermediate_size"},
+    **NARROW,
+    **INDEXER,
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 1,
+    "n_routed_experts": 5,
+    "head_dim": 16,
+    "partial_rotary_factor": 0.5,
+    "q_lora_rank": 40,
+    "o_lora_rank": 7,
+    "index_topk": 3,
+    "hc_mult": 3,
+    "hc_sinkhorn_iters": 3,
+    "sliding_window": 6,
+    "layer_types": [
+        "heavily_compressed_attention",
+        "compressed_sparse_attention",
+        "sliding_attention",
+    ],
+    "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 9},
+    "mlp_layer_types": ["hash_moe", "moe", "moe"],
+}
 
 MIXTURES = {
     "afmoe": config("afmoe", FIVE_GROUPS | EXPERTS | WINDOWS, head_dim=16),
@@ -91,6 +114,8 @@ MIXTURES = {
     "solar_open": config("solar_open", FIVE_GROUPS | ROUTED, head_dim=16),
     "deepseek_v2": config("deepseek_v2", LATENT_MIXTURE, q_lora_rank=None),
     "deepseek_v32": config("deepseek_v32", LATENT_MIXTURE | INDEXER),
+    "deepseek_v4": config("deepseek_v4", V4, o_groups=2),
+    "deepseek_v4_five_groups": config("deepseek_v4", V4, o_groups=5),
     "glm4_moe_lite": config("glm4_moe_lite", LATENT | ROUTED),
     "glm_moe_dsa": config(
         "glm_moe_dsa", LATENT_MIXTURE | INDEXER, indexer_types=["full", "shared"]

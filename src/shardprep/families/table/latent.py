@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from shardprep.families.blocks import deepseek_v4
 from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.latent import LatentAttention, in_every_layer, unless_shared
 from shardprep.families.blocks.llama_like import LlamaLike
@@ -25,6 +26,14 @@ LATENT: dict[str, Family] = {
     "deepseek_v2": Family(_V2, ROUTER_IN_FLOAT32, (*_DIVIDES, quirks.deepseek_v2)),
     "deepseek_v3": Family(_V3, ROUTER_IN_FLOAT32, _CHECKS),
     "deepseek_v32": Family(_V32, _INDEXER_IN_FLOAT32, _INDEXED),
+    "deepseek_v4": Family(
+        deepseek_v4.deepseek_v4,
+        deepseek_v4.NEVER_ROUNDED,
+        (quirks.padding_is_a_token, quirks.indexer),
+        Rotary(share=0.125),
+        aliases=deepseek_v4.ALIASES,
+        layer_checks=_OWN_LAYERS,
+    ),
     "glm4_moe_lite": Family(
         replace(_V3, feed_forward=replace(DEEPSEEK_MIXTURE, is_dense=first(1))),
         ROUTER_IN_FLOAT32,
