@@ -14,7 +14,7 @@ from shardprep.families.configs.config import LOADS_AS
 from shardprep.families.configs.schema import RECORD, schema_of
 from shardprep.families.table.multimodal import MULTIMODAL
 from shardprep.prepare.reading import open_model, read_source_or_config
-from support.flips import ABSENT, Flip, sample
+from support.flips import ABSENT, Flip, sample, these_or_all
 from support.models import (
     assert_same_tensors,
     logits_of,
@@ -154,7 +154,7 @@ def untied(name, folder):
     return folder
 
 
-@pytest.mark.parametrize("name", MULTIMODAL)
+@pytest.mark.parametrize("name", these_or_all(("gemma3", "llama4", "llava", "mllama"), MULTIMODAL))
 @pytest.mark.parametrize(("top", "text"), [(True, False), (False, True)])
 def test_tying_in_every_wrapper(name, top, text, ranks, tmp_path):
     like = untied(name, tmp_path / "like")
@@ -172,7 +172,8 @@ def test_tying_in_every_wrapper(name, top, text, ranks, tmp_path):
     assert_same_tensors(plain_model(merged).state_dict(), plain_model(source).state_dict())
 
     (source / "model.safetensors").unlink()
-    of_text = [p for n, p in model.named_parameters() if "language_model" in n or "lm_head" in n]
+    stored = model.state_dict(keep_vars=True)
+    of_text = {p for n, p in stored.items() if "language_model" in n or "lm_head" in n}
     assert shardprep.plan(source)["weight_bytes"] == sum(p.nbytes for p in of_text)
 
 

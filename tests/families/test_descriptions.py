@@ -9,7 +9,7 @@ import transformers
 
 import shardprep
 from shardprep import families
-from support.models import auto_class, make_config, read_tensors
+from support.models import assert_same_tensors, auto_class, make_config, prompts, read_tensors
 from support.tiny.mixtures import MIXTURES
 from support.tiny.text import TEXT
 from support.tiny_configs import TINY_CONFIGS
@@ -35,10 +35,20 @@ def test_what_is_never_rounded(name):
 
 
 @pytest.mark.parametrize("name", [name for name in OF_TEXT if "deepseek_v4" not in name])
-def test_usual_names_are_those_that_transformers_saves(name, tiny):
-    """So `merge` gives them back, for any loader. DeepSeek-V4's are in test_real_names.py."""
-    blueprint, saved = families.describe(TINY_CONFIGS[name]), read_tensors(tiny(name))
-    assert saved.keys() - blueprint.tied.keys() == blueprint.weights.keys() - blueprint.tied.keys()
+def test_merge_gives_back_the_stored_names(name, tiny, tiny_shards, tmp_path):
+    """Which other loaders need. DeepSeek-V4's are in test_real_names.py."""
+    merged = read_tensors(shardprep.merge(tiny_shards(name, 2), tmp_path))
+    assert_same_tensors(merged, read_tensors(tiny(name)))
+
+
+@pytest.mark.parametrize("name", OF_TEXT)
+def test_the_prompts_outrun_every_window(name):
+    config = make_config(name)
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    keys = ["index_topk", "window_size", *["sliding_window"] * ("sliding_attention" in kinds)]
+    keys += ["attention_chunk_size"] * ("chunked_attention" in kinds)
+    shortest = min(prompts(config)["attention_mask"].sum(1))
+    assert all((getattr(config, key, None) or 0) < shortest for key in keys)
 
 
 def roomy(values):
