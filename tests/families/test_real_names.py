@@ -1,0 +1,210 @@
+"""Checkpoints as their makers publish them, which is not how `save_pretrained` writes them."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import shardprep
+from support import packers
+from support.models import (
+    assert_same_tensors,
+    logits_of,
+    plain_model,
+    random_model,
+    rank_files,
+    read_tensors,
+    relative_error,
+    tokens_of,
+    write_checkpoint,
+)
+from support.ranks import ROUTES, outputs_of
+from support.tiny_configs import TINY_CONFIGS
+
+
+def assert_right(launch, shards, source, routes=ROUTES):
+    plain = plain_model(source)
+    logits, tokens = logits_of(plain), tokens_of(plain)
+    for route in routes:
+        for rank_logits, rank_tokens in launch.run(outputs_of, route, shards):
+            assert relative_error(rank_logits, logits) < 1e-5 and rank_tokens == tokens
+
+
+def with_config(folder, values):
+    """Only these keys, where `save_pretrained` would add all that it derives."""
+    (folder / "config.json").write_text(json.dumps(values))
+    return folder
+
+
+# From a module's names in transformers to those in DeepSeek-V4's files.
+V4_NAMES = {
+    r"^model\.": "",
+    r"^embed_tokens": "embed",
+    r"^lm_head": "head",
+    r"^hc_head\.hc_": "hc_head_",
+    r"(attn|ffn)_hc\.": r"hc_\1_",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn": "attn",
+    "mlp": "ffn",
+    r"compressor\.indexer\.(?:scorer\.)?(q_b|weights)": r"indexer.\1",
+    r"compressor\.indexer": "indexer.compressor",
+    r"compressor\.kv_norm": "compressor.norm",
+    r"compressor\.gate_proj": "compressor.wgate",
+    r"\b([qo]_[ab]|kv)_proj": r"w\1",
+    "q_a_norm": "q_norm",
+    "position_bias": "ape",
+    "sinks": "attn_sink",
+    "e_score_correction_bias": "bias",
+    r"\.gate_proj": ".w1",
+    r"\.down_proj": ".w2",
+    r"\.up_proj": ".w3",
+}
+
+
+def as_deepseek_stores_v4(model):
+    tensors = {}
+    for name, tensor in model.state_dict().items():
+        for pattern, spelling in V4_NAMES.items():
+            name = re.sub(pattern, spelling, name)
+        module, _, stack = name.rpartition(".")
+        if module.endswith(".experts"):
+            parts = ("w2",) if stack == "w2" else ("w1", "w3")
+            for expert, matrices in enumerate(tensor):
+                for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
+                    tensors[f"{module}.{expert}.{part}.weight"] = matrix
+        else:
+            tensors[name] = tensor
+    return tensors
+
+
+def old_v4_config(**changes):
+    derived = ("layer_types", "mlp_layer_types", "compress_rates", "partial_rotary_factor")
+    values = {k: v for k, v in TINY_CONFIGS["deepseek_v4"].items() if k not in derived}
+    yarn = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 8}
+    old = {"compress_ratios": [0, 4, 128, 0], "num_hash_layers": 2, "qk_rope_head_dim": 4}
+    return values | old | {"rope_scaling": yarn, "rope_theta": 10000} | changes
+
+
+def v4_model(values):
+    derived = dict.fromkeys(TINY_CONFIGS["deepseek_v4"].keys() - values.keys())
+    return random_model("deepseek_v4", **derived, **values)
+
+
+def test_deepseek_v4(tiny, ranks, tmp_path):
+    values = old_v4_config()
+    tensors = as_deepseek_stores_v4(v4_model(values))
+    published = {"layers.1.attn.indexer.compressor.ape", "layers.1.attn.indexer.wq_b.weight"}
+    published |= {"layers.0.ffn.gate.tid2eid", "layers.2.ffn.gate.bias", "hc_head_fn"}
+    assert published <= tensors.keys()
+    extra = {"mtp.0.attn.attn_sink": torch.ones(10), "mtp.0.e_proj.weight": torch.ones(80, 80)}
+    source = write_checkpoint(tmp_path / "source", tiny("llama"), tensors | extra)
+    shards = shardprep.split(with_config(source, values), 3, tmp_path / "shards")
+    assert_right(ranks(3), shards, source)
+    assert_same_tensors(read_tensors(shardprep.merge(shards, tmp_path / "merged")), tensors)
+
+
+def fp8_blocks(weight):
+    members, exact = packers.fp8(weight, (128, 128), ".scale", exponents=True)
+    return members | {".scale": members[".scale"].view(torch.float8_e8m0fnu)}, exact
+
+
+def fp4_groups(weight):
+    groups = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
+    members, exact = packers.compressed(weight, "mxfp4-pack-quantized", num_bits=4, **groups)
+    codes, scales = members[".weight_packed"], members[".weight_scale"]
+    return {".weight": codes.view(torch.int8), ".scale": scales.view(torch.float8_e8m0fnu)}, exact
+
+
+@pytest.mark.parametrize("tp", [2, 3])
+def test_deepseek_v4_in_fp8_with_fp4_experts(tp, tiny, ranks, tmp_path):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 384, "o_lora_rank": 256, "head_dim": 128}
+    values = old_v4_config(**sizes, q_lora_rank=128, n_routed_experts=3, num_attention_heads=6)
+    exact, stored = as_deepseek_stores_v4(v4_model(values)), {}
+    for name, weight in exact.items():
+        if re.search(r"(attn\.w|indexer\.wq|experts\.).*weight$", name):
+            members, exact[name] = (fp4_groups if ".experts." in name else fp8_blocks)(weight)
+            stored |= {name.removesuffix(".weight") + s: tensor for s, tensor in members.items()}
+        else:
+            stored[name] = weight
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    settings |= {"scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    source = write_checkpoint(tmp_path / "source", tiny("llama"), stored)
+    with_config(source, values | {"quantization_config": settings, "expert_dtype": "fp4"})
+    shards = shardprep.split(source, tp, tmp_path / "shards")
+    exact = with_config(write_checkpoint(tmp_path / "exact", source, exact), values)
+    assert_right(ranks(tp), shards, exact)
+    assert_same_tensors(read_tensors(shardprep.merge(shards, tmp_path / "merged")), stored)
+
+
+def test_a_table_of_experts_must_hold_whole_numbers(tiny, tmp_path):
+    tensors = {name: t.float() for name, t in read_tensors(tiny("deepseek_v4")).items()}
+    with pytest.raises(shardprep.ShardprepError, match=r"tid2eid is F32 .* whole numbers"):
+        shardprep.plan(write_checkpoint(tmp_path, tiny("deepseek_v4"), tensors))
+
+
+NEXT_LAYER = ("model.layers.2.eh_proj.weight", "model.layers.2.shared_head.head.weight")
+UNUSED = {
+    "deepseek_v32": (*NEXT_LAYER, "model.layers.2.self_attn.indexer.wk.weight"),
+    "glm_moe_dsa": (*NEXT_LAYER, "model.layers.1.self_attn.indexer.wk.weight"),
+    "glm4_moe_lite": NEXT_LAYER,
+    "hy_v3": NEXT_LAYER,
+    "minimax_m2": ("model.layers.2.self_attn.q_proj.weight",),
+    "mimo_v2_flash": ("model.mtp.layers.2.self_attn.attention_sink_bias",),
+    "ernie4_5_moe": ("model.mtp_block.0.mlp.up_proj.weight", "model.mtp_emb_norm.0.weight"),
+    "exaone_moe": ("mtp.fc.weight",),
+    "longcat_flash": ("model.mtp.embed_tokens.weight",),
+    "codegen": ("transformer.h.0.attn.causal_mask",),
+}
+
+
+@pytest.mark.parametrize("name", UNUSED)
+def test_prediction_layers_and_masks_are_dropped(name, tiny, tiny_shards, tmp_path):
+    tensors = read_tensors(tiny(name)) | dict.fromkeys(UNUSED[name], torch.ones(3, 3))
+    shards = shardprep.split(write_checkpoint(tmp_path, tiny(name), tensors), 2, tmp_path / "out")
+    assert rank_files(shards) == rank_files(tiny_shards(name, 2))
+
+
+@pytest.mark.parametrize(
+    "name", ["deepseek_v4", "exaone", "ernie4_5_moe", "hy_v3", "minimax_m2", "phimoe", "laguna"]
+)
+def test_the_names_of_transformers_modules_do_too(name, tiny, tiny_shards, tmp_path):
+    source = write_checkpoint(tmp_path, tiny(name), plain_model(tiny(name)).state_dict())
+    shards = shardprep.split(source, 2, tmp_path / "out")
+    assert rank_files(shards) == rank_files(tiny_shards(name, 2))
+
+
+YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 8, "mscale": 0.707}
+LONGROPE = {"type": "longrope", "short_factor": [1.5] * 4, "long_factor": [2.0] * 4}
+LONGROPE |= {"short_mscale": 1.2, "long_mscale": 1.3, "original_max_position_embeddings": 16}
+# By tiny config: the keys that a published config.json lacks, and those that it has instead.
+OLD_SPELLINGS = {
+    "deepseek_v2": ((), {"rope_scaling": YARN, "topk_method": "group_limited_greedy"}),
+    "glm_moe_dsa": (
+        ("indexer_types",),
+        {"index_topk_freq": 4, "index_skip_topk_offset": 1, "head_dim": 12, "moe_layer_freq": 1},
+    ),
+    "exaone": (
+        ("num_hidden_layers",),
+        {"num_layers": 2, "activation_function": "relu", "architectures": ["ExaoneForCausalLM"]},
+    ),
+    "exaone4": ((), {"sliding_window_pattern": "LG"}),
+    "hunyuan_v1_moe": ((), {"rope_scaling": {"type": "dynamic", "alpha": 1000.0, "factor": 1.0}}),
+    "minimax_m2": ((), {"num_mtp_modules": 3, "use_qk_norm": True, "rope_theta": 5000000}),
+    "mimo_v2_flash": (
+        (),
+        {"sliding_window_size": 4, "routed_scaling_factor": None, "n_shared_experts": None},
+    ),
+    "phimoe": ((), {"rope_scaling": LONGROPE, "architectures": ["PhiMoEForCausalLM"]}),
+    "sarvam_mla": ((), {"rope_scaling": YARN | {"type": "deepseek_yarn"}, "head_dim": 32}),
+}
+
+
+@pytest.mark.parametrize("name", OLD_SPELLINGS)
+def test_published_configs_with_their_auto_map(name, tiny, ranks, tmp_path):
+    lacking, own = OLD_SPELLINGS[name]
+    values = {key: value for key, value in TINY_CONFIGS[name].items() if key not in lacking} | own
+    values["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    source = with_config(write_checkpoint(tmp_path, tiny(name), read_tensors(tiny(name))), values)
+    assert_right(ranks(2), shardprep.split(source, 2, tmp_path / "out"), source, ["load"])
