@@ -20,6 +20,7 @@ DIFFERENT_INPUTS = (
     "one result together: make the same calls on all of them, in the same order and with the same "
     "prompts, for instance by broadcasting from rank 0."
 )
+_LOCKSTEP = "_shardprep_lockstep"
 _UNFINISHED = 0  # the history of a cache whose forward pass raised
 
 
@@ -27,6 +28,17 @@ def wrap_method(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """On this instance only. `wrapper` gets the method, and then its arguments."""
     method = getattr(owner, name)
     setattr(owner, name, update_wrapper(partial(wrapper, method), method))
+
+
+@contextmanager
+def unchecked(model: Any) -> Iterator[None]:
+    """For a caller that keeps the ranks in step itself. A rank that raises frees no other."""
+    lockstep: Lockstep | None = vars(model).get(_LOCKSTEP)
+    if lockstep is None:
+        yield
+        return
+    with lockstep.agreed_pass(), lockstep._group.collectives.apart():
+        yield
 
 
 class _Thread(threading.local):
@@ -41,6 +53,7 @@ class Lockstep:
         self.next_pass_is_agreed = False  # set by a decoding step that has just compared its tokens
         self._model, self._group, self._thread = model, group, _Thread()
         self._serial = next(group.serials)  # two models may share a group
+        vars(model)[_LOCKSTEP] = self
         for path, module in _modules_that_communicate(model, blueprint).items():
             wrap_method(module, "forward", partial(self._forward, path, module))
 

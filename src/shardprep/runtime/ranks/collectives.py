@@ -42,6 +42,7 @@ class Collectives:
     def __init__(self, group: dist.ProcessGroup, store: Any, device: torch.device) -> None:
         self._group, self._size, self._store, self._device = group, group.size(), store, device
         self._round = _Round(0)
+        self._apart: Issued | None = None
 
     @property
     def issued(self) -> Issued:
@@ -56,6 +57,15 @@ class Collectives:
         self._note(True, share)
         dist.all_gather(shares, share, group=self._group)
         return shares
+
+    @contextmanager
+    def apart(self) -> Iterator[Issued]:
+        """Lists the block's collectives by themselves, and not as issued: a capture runs none."""
+        outer, self._apart = self._apart, []
+        try:
+            yield self._apart
+        finally:
+            self._apart = outer
 
     def next_round(self) -> None:
         self._round = _Round(self._round.number + 1)
@@ -96,4 +106,5 @@ class Collectives:
 
     def _note(self, is_gather: bool, tensor: Tensor) -> None:
         if not torch.compiler.is_compiling():
-            self._round.issued.append((is_gather, tensor.numel(), str(tensor.dtype)))
+            listed = self.issued if self._apart is None else self._apart
+            listed.append((is_gather, tensor.numel(), str(tensor.dtype)))
