@@ -31,6 +31,12 @@ _dtype = click.option(
 _quantize = click.option(
     "--quantize", type=click.Choice(["int8", "fp8"]), help="Store linears and experts in 8 bits."
 )
+_layout = click.option(
+    "--layout",
+    type=click.Choice(["default", "kernel", "vllm", "sglang"]),
+    default="default",
+    help="For DeepSpeed's fused kernels, vLLM or SGLang, with no shardprep on the serving machine.",
+)
 _part_size = click.option(
     "--max-part-size",
     default="5GB",
@@ -56,6 +62,7 @@ def commands() -> None:
 @_dtype
 @_quantize
 @_revision
+@_layout
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 @_config
 def plan(as_json: bool, **options: Any) -> None:
@@ -69,7 +76,7 @@ def plan(as_json: bool, **options: Any) -> None:
 @commands.command()
 @_model
 @click.option("--tp", type=_POSITIVE, required=True, metavar="N", help="The number of ranks.")
-@click.option("--output", metavar="DIR", help="The folder to write. Default: ./NAME-tpN.")
+@click.option("--output", metavar="DIR", help="The folder to write. Default: ./NAME[-ENGINE]-tpN.")
 @_dtype
 @_quantize
 @_revision
@@ -81,12 +88,7 @@ def plan(as_json: bool, **options: Any) -> None:
     help="Merge this PEFT LoRA: a folder or Hub id. Repeatable, in order.",
 )
 @click.option("--tokenizer", metavar="MODEL", help="Take the tokenizer from this model.")
-@click.option(
-    "--layout",
-    type=click.Choice(["default", "kernel"]),
-    default="default",
-    help="kernel: for DeepSpeed's fused kernels, with no shardprep on the serving machine.",
-)
+@_layout
 @click.option(
     "--format",
     type=click.Choice(["safetensors", "pt"]),

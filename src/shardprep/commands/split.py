@@ -64,12 +64,11 @@ def split(
     source = read_source(location, bool(adapters), keep=not (cast_to or quantize))
     cast_to = source.dtype_for(cast_to)
     history = source.history or History(location.origin, read_licence(location))
-    destination = destination or open_destination(f"{history.origin.short_name}-tp{tp}")
-    source.model.blueprint.check_tp(tp)
+    destination = destination or open_destination(chosen.folder_name(history.origin.short_name, tp))
     experts = force or not (quantize and _has_float_experts(destination))
     prepared = source.model.changed(cast_to, quantize, adapters, experts)
     contents = chosen.arrange(prepared.contents(), tp)
-    plan = make_plan(contents.tensors, tp, part_size)
+    plan = make_plan(contents.tensors, tp, part_size, chosen.module_of)
 
     trained = [adapter.location for adapter in adapters]
     words = _tokenizer_source(tokenizer, trained)

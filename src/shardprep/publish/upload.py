@@ -73,10 +73,9 @@ class Upload:
             )
         url = self.claim_repo(public)
         self._note_visibility(public, url)
-        adapted = bool(manifest.history.adapters)
-        card = front_matter(
-            manifest.history.origin, manifest.history.licence, adapted, self._objection
-        )
+        history, engine = manifest.history, manifest.layout.engine
+        adapted = bool(history.adapters)
+        card = front_matter(history.origin, history.licence, adapted, self._objection, engine)
         card += card_text(manifest, self._repo, self._branch)
         with TemporaryDirectory() as scratch:
             paths = {name: folder / name for name in [*manifest.files, MANIFEST]}

@@ -23,6 +23,8 @@ _OTHER_WORK = "shardprep's work for a different or changed source, or other opti
 
 def is_done(job: Job, destination: Destination) -> bool:
     """Whether it holds this job's result, whichever release wrote it and from where."""
+    if job.layout.strays(job.plan, destination.every_name()):
+        return False
     if destination.has(MANIFEST) and destination.recall() == _state(job, destination):
         return True
     manifest = _finished_shards(destination)
@@ -49,7 +51,9 @@ def take_over(job: Job, destination: Destination, force: bool) -> bool:
         others = {name for name in tops if not _CLUTTER.fullmatch(name)}
     else:
         ours += earlier.files if earlier else []
-        others = {*destination.every_name()} & {*claim.files} - {*ours, MANIFEST}
+        present = {*destination.every_name()}
+        in_the_way = present & {*claim.files} | {*job.layout.strays(job.plan, present)}
+        others = in_the_way - {*ours, MANIFEST}
     if others:
         raise ShardprepError(
             f"{destination.label} holds {some_of(sorted(others))}, which shardprep has no record "

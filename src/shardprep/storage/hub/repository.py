@@ -29,7 +29,8 @@ from shardprep.storage.local.file import LocalCopy, LocalFile
 from shardprep.storage.location import Location, Origin, Unavailable, is_inside
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
-_ONE_OF_A_SET = re.compile(r"(^|/)rank-\d+/|-\d+-of-\d+\.\w+$")  # an index or manifest named it
+# An index or manifest named it.
+_ONE_OF_A_SET = re.compile(r"(^|/)rank-\d+/|-\d+-(of|part)-\d+\.\w+$")
 
 
 class _Cached(LocalFile):
