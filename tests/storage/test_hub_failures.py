@@ -40,7 +40,7 @@ def test_each_failure_gets_its_own_message(hub, tmp_path):
         "expired": ("", refusal(401, "Token has expired"), "Token has expired.*log in"),
         "down": ("", Reply(503, {"error": "Upgrading"}, {"Retry-After": 0}), "HTTP 503.*Wait"),
         "egress": (weights, refusal(403, "Egress limit reached"), "HTTP 403: Egress limit"),
-        "cdn": (weights, to_cdn, "file storage keeps refusing.*Request has expired"),
+        "cdn": ("/model.safetensors", to_cdn, "file storage keeps refusing.*Request has expired"),
         "page": ("", PAGE, "not the Hub's"),
         "page-listing": ("/tree/", PAGE, "not the Hub's"),
         "page-file": (config, PAGE, "wrong size"),
@@ -60,6 +60,8 @@ def test_each_failure_gets_its_own_message(hub, tmp_path):
         if request.on_cdn:
             return None if request.path.startswith("/cdn/") else EXPIRED
         which, reply, _ = cases[re.search("/org/([^/]+)", request.path)[1]]
+        if which == weights and request.method == "HEAD" and request.path.endswith(".safetensors"):
+            return Reply(200, b"")  # no link, so the ranges come here
         if re.search(which, f"{request.method} {request.path}"):
             return reply(request) if callable(reply) else reply
         return None

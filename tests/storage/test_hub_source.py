@@ -68,14 +68,14 @@ def test_streams_the_weights_once(form, hub, split, larger, tmp_path):
     result = split()
 
     assert rank_files(tmp_path / "shards") == rank_files(expected)
-    size = max(path.stat().st_size for path in source.iterdir())
+    size, largest = max((path.stat().st_size, path) for path in source.iterdir())
     assert size * 0.99 < sum(request.sent for request in weight_requests(hub)) <= 1.02 * size
     assert len(weight_requests(hub)) < 25 and not cached_weights(tmp_path)
     assert not [r.path for r in hub.requests if r.path.endswith(tuple(unwanted))]
-    ranged = [r for r in hub.requests if "Range" in r.headers and not r.on_cdn]
-    assert all(f"/resolve/{commit}/" in request.path for request in ranged)
+    (for_link,) = [r for r in hub.requests if r.path.endswith(largest.name) and not r.on_cdn]
+    assert f"/resolve/{commit}/" in for_link.path and "Range" not in for_link.headers
 
-    assert all(TOKEN in str(request.headers) for request in ranged)
+    assert TOKEN in str(for_link.headers)
     assert not any(TOKEN in str(request.headers) for request in weight_requests(hub))
     written = folder_bytes(tmp_path / "shards") | folder_bytes(tmp_path / "home")
     assert not any(TOKEN.encode() in data for data in written.values())
@@ -90,7 +90,7 @@ def test_thousands_of_small_tensors_share_requests(hub, split, tiny, tmp_path):
 
 @pytest.mark.parametrize(("model_type", "layers"), [("llama", 345), ("qwen3_moe", 114)])
 def test_140_gb_stay_inside_the_anonymous_rate_limit(model_type, layers):
-    """One request for each run, as the server's counts in the tests above confirm."""
+    """Even from a mirror with no CDN: one request for each run, as the tests above confirm."""
     config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers)
     tensors, file = [], None
     for _, weight in sorted(families.describe(config.to_dict()).weights.items()):

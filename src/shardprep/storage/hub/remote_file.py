@@ -1,17 +1,19 @@
 """A file on the Hub, read by HTTP ranges."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
-from functools import lru_cache, partial
+from functools import partial
 
 from huggingface_hub import constants
-from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff, httpx
+from huggingface_hub.utils import hf_raise_for_status, http_backoff, http_stream_backoff, httpx
 
 from shardprep.base.errors import ShardprepError
-from shardprep.storage.files import Cursor, File
+from shardprep.storage.files import Cursor
 from shardprep.storage.hub.patience import patiently
 from shardprep.storage.location import Unavailable
+from shardprep.storage.ranges import RangedFile
 
 _ATTEMPTS_WITHOUT_PROGRESS = 6
 _WORTH_DRAINING = 1024  # a body read to its end leaves the connection reusable
@@ -21,7 +23,9 @@ class RangeIgnored(ShardprepError):
     pass
 
 
-class RemoteFile(File):
+class RemoteFile(RangedFile):
+    """The Hub limits its own requests, and not its CDN's. So it is asked once, for a link."""
+
     def __init__(
         self,
         name: str,
@@ -32,31 +36,30 @@ class RemoteFile(File):
     ) -> None:
         super().__init__(name, size)
         self._url, self._headers, self.explaining = url, headers, explaining
-        self._gathered: list[tuple[int, int]] = []
+        self._link: str | None = None  # the URL itself, if the server sends us nowhere else
+        self._asking, self._ahead = threading.Lock(), False
 
-    def gather(self, start: int, stop: int) -> None:
-        self._gathered.append((start, stop))
+    def read_ahead(self) -> None:
+        self._ahead = True
 
-    def _open(self, start: int, stop: int) -> Cursor:
-        for first, last in self._gathered:
-            if first <= start and stop <= last:
-                return _InMemory(_fetch_whole(self, first, last), first)
+    def fetch(self, start: int, stop: int) -> memoryview:
+        data = memoryview(bytearray(stop - start))
+        with closing(_Body(self, start, stop)) as body:
+            body.read_at(start, data)
+        return data
+
+    def _stream(self, start: int, stop: int) -> Cursor:
+        if self._ahead and self._link != self._url:
+            return super()._stream(start, stop)
         return _Body(self, start, stop)
 
     def request(self, start: int, stop: int, stack: ExitStack) -> Iterator[bytes]:
-        """The client retries until a body begins, and drops the token on leaving the Hub's host."""
-        stack.close()  # an earlier attempt's reply
+        with self._asking:
+            link = self._link = self._link or self._ask_for_link()
         wanted = f"{start}-{stop - 1}"
-        headers = self._headers | {"Range": f"bytes={wanted}", "Accept-Encoding": "identity"}
-        response = stack.enter_context(
-            http_stream_backoff(
-                "GET",
-                self._url,
-                headers=headers,
-                follow_redirects=True,
-                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            )
-        )
+        response = self._get(link, wanted, stack)
+        if response.is_error and link != self._url:  # links expire
+            self._link, response = None, self._get(self._url, wanted, stack)
         hf_raise_for_status(response)
         sent = response.headers.get("Content-Range") if response.status_code == 206 else None
         if sent == f"bytes {wanted}/{self.size}":
@@ -67,6 +70,37 @@ class RemoteFile(File):
             f"The server ignores ranges of {self.name}. Fetch the weights whole first, with "
             "`split --download` or `hf download`."
         )
+
+    def _get(self, url: str, wanted: str, stack: ExitStack) -> httpx.Response:
+        """The client retries until a body begins. The token goes to the Hub's host alone."""
+        stack.close()  # an earlier attempt's reply
+        own = {
+            k: v
+            for k, v in self._headers.items()
+            if url == self._url or k.lower() != "authorization"
+        }
+        return stack.enter_context(
+            http_stream_backoff(
+                "GET",
+                url,
+                headers=own | {"Range": f"bytes={wanted}", "Accept-Encoding": "identity"},
+                follow_redirects=True,
+                timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            )
+        )
+
+    def _ask_for_link(self) -> str:
+        """With no range, so that the link is signed for the whole file."""
+        url, timeout = httpx.URL(self._url), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        for _ in range(3):  # a repo that was renamed first redirects within the Hub
+            reply = http_backoff(
+                "HEAD", str(url), headers=self._headers, follow_redirects=False, timeout=timeout
+            )
+            if not reply.has_redirect_location:
+                break
+            if (url := url.join(reply.headers["Location"])).netloc != reply.url.netloc:
+                return str(url)
+        return self._url
 
 
 class _Body(Cursor):
@@ -126,23 +160,3 @@ class _Body(Cursor):
             pass
         finally:
             self._hang_up()
-
-
-class _InMemory(Cursor):
-    def __init__(self, data: bytearray, start: int) -> None:
-        super().__init__(start, start + len(data))
-        self._data, self._start = memoryview(data), start
-
-    def read_at(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self._data[offset - self._start :][: len(buffer)]
-
-    def close(self) -> None:
-        pass
-
-
-@lru_cache(maxsize=8)
-def _fetch_whole(file: RemoteFile, start: int, stop: int) -> bytearray:
-    data = bytearray(stop - start)
-    with closing(_Body(file, start, stop)) as body:
-        body.read_at(start, memoryview(data))
-    return data
