@@ -44,7 +44,7 @@ def _record_of(file: File) -> FileRecord:
 
 def check_whole_file(location: Location, manifest: Manifest, name: str) -> None:
     file = check_size(location, name, manifest.files[name].size)
-    if record_of(location.local_path(name)) != manifest.files[name]:
+    if _record_of(location.whole_file(name)) != manifest.files[name]:
         raise damaged(file.name, "it fails its checksum")
 
 

@@ -35,6 +35,15 @@ def is_inside(name: object) -> bool:
     )
 
 
+def may_hold_side_files(folder: str) -> bool:
+    return not folder.startswith((".", "rank-", "checkpoint-"))
+
+
+def stands_for_its_folder(name: str) -> bool:
+    """When given as the model: any JSON file does, and so does one file of an indexed set."""
+    return re.search(r"\.json$|-\d+-of-\d+\.\w+$", name) is not None
+
+
 class Location(ABC):
     label: str  # for messages
     origin: Origin
@@ -43,7 +52,7 @@ class Location(ABC):
     chosen_file: str | None = None  # when the user pointed at one weights file
     missing_advice: str | None = None  # why a file that should be there may not be
     whole: "Location | None" = None  # the Hub repo of which this is a subfolder
-    streams = False  # a rank does better to read its weights from here than from a local copy
+    opens_elsewhere = True  # whether transformers and other programs can open it by its label
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -69,6 +78,14 @@ class Location(ABC):
 
     @abstractmethod
     def file(self, name: str) -> File: ...
+
+    def whole_file(self, name: str) -> File:
+        """For one reading from end to end."""
+        return self.file(name)
+
+    def for_loading(self, names: list[str]) -> "Location":
+        """Where a rank does best to read these weights from."""
+        return self
 
     def local_file(self, name: str) -> File:
         """For many small reads. Its stamp is the same on every machine that has fetched it."""

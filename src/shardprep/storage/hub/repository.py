@@ -26,6 +26,7 @@ from shardprep.storage.hub.listing import list_files, same_contents
 from shardprep.storage.hub.patience import patiently
 from shardprep.storage.hub.remote_file import RangeIgnored, RemoteFile
 from shardprep.storage.local.file import LocalCopy, LocalFile
+from shardprep.storage.local.folder import Folder
 from shardprep.storage.location import Location, Origin, Unavailable, is_inside
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
@@ -139,6 +140,12 @@ class HubRepository(Location):
                 say("This server can't send ranges, so the weights go through the Hub cache.")
                 self._download = True
         return _Cached(self.local_path(name), label)
+
+    def whole_file(self, name: str) -> File:
+        return self.local_file(name)
+
+    def for_loading(self, names: list[str]) -> Location:
+        return Folder(self.fetch(names).absolute())
 
     def local_file(self, name: str) -> File:
         return LocalCopy(self.local_path(name), lambda: self._commit)

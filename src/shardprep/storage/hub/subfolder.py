@@ -5,6 +5,7 @@ from pathlib import Path
 from shardprep.base.errors import ShardprepError
 from shardprep.base.file_names import LEGAL_FILE, MANIFEST
 from shardprep.storage.files import File
+from shardprep.storage.local.folder import Folder
 from shardprep.storage.location import Location, Origin
 
 
@@ -39,6 +40,12 @@ class Subfolder(Location):
 
     def file(self, name: str) -> File:
         return self.whole.file(self._in_whole(name))
+
+    def whole_file(self, name: str) -> File:
+        return self.local_file(name)
+
+    def for_loading(self, names: list[str]) -> Location:
+        return Folder(self.fetch(names).absolute())
 
     def local_file(self, name: str) -> File:
         return self.whole.local_file(self._in_whole(name))

@@ -6,18 +6,21 @@ from pathlib import Path
 
 from shardprep.storage.files import File
 from shardprep.storage.local.file import LocalFile
-from shardprep.storage.location import Location, Origin, is_inside
+from shardprep.storage.location import (
+    Location,
+    Origin,
+    is_inside,
+    may_hold_side_files,
+    stands_for_its_folder,
+)
 
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
-_NO_SIDE_FILES = (".", "rank-", "checkpoint-")  # how the names of such folders begin
 
 
 class Folder(Location):
     def __init__(self, path: Path) -> None:
         if path.is_file():
-            # One file of an indexed set, like any JSON file, stands for its folder.
-            if path.suffix != ".json" and not re.search(r"-\d+-of-\d+\.\w+$", path.name):
-                self.chosen_file = path.name
+            self.chosen_file = None if stands_for_its_folder(path.name) else path.name
             path = path.parent
         self.path, self.label = path, str(path)
         self.origin = Origin(Path(os.path.abspath(path)).name)
@@ -29,7 +32,7 @@ class Folder(Location):
         # A folder that can't be read, such as lost+found, is passed over.
         for where, folders, files in os.walk(self.path, followlinks=True):
             parts = Path(where).relative_to(self.path).parts
-            folders[:] = [f for f in folders if len(parts) < 2 and not f.startswith(_NO_SIDE_FILES)]
+            folders[:] = [f for f in folders if len(parts) < 2 and may_hold_side_files(f)]
             names += ["/".join((*parts, file)) for file in files if parts]
         return sorted(names)
 
@@ -46,6 +49,9 @@ class Folder(Location):
 
     def file(self, name: str) -> File:
         return LocalFile(self.local_path(name))
+
+    def for_loading(self, names: list[str]) -> Location:
+        return Folder(self.path.absolute())  # the script may change its directory
 
     def fetch(self, names: list[str]) -> Path:
         return self.path
