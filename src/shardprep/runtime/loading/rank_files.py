@@ -3,7 +3,6 @@
 import json
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
 
 from shardprep.base import limits
 from shardprep.base.checksums import file_checksum
@@ -20,6 +19,7 @@ from shardprep.shards.parsing import read_manifest
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.files import File, damaged
 from shardprep.storage.local.folder import Folder
+from shardprep.storage.location import Location
 from shardprep.storage.opening import open_location
 
 _SETTINGS = ("config.json", "generation_config.json")
@@ -27,9 +27,14 @@ _SETTINGS = ("config.json", "generation_config.json")
 
 @dataclass(frozen=True)
 class RankFiles:
-    folder: Folder
+    folder: Folder  # has the side files
+    store: Location  # has the parts: the same folder, or a bucket
     manifest: Manifest
     parts: list[tuple[PartFile, File]]
+
+    def fetch_parts(self) -> None:
+        """Into the folder, where DeepSpeed's own loader will look."""
+        self.store.fetch([part.name for part, _ in self.parts])
 
     def check_side_files(self) -> None:
         for name in self.manifest.side_files:
@@ -57,19 +62,19 @@ def find_rank_files(
                 address, (MANIFEST,), revision, token=token, cache=cache_dir, pinned=commit
             )
         manifest = read_manifest(source)
-    weights = file_checksum(ascii([manifest.plan.tp, manifest.checksums]).encode())
-    _require_same(world, weights, f"shards of {manifest.history.origin.name}")
+    values = file_checksum(ascii([manifest.plan.tp, manifest.checksums]).encode())
+    _require_same(world, values, f"shards of {manifest.history.origin.name}")
     _check_launch(world, manifest, str(address))
 
     rank = world.rank % manifest.plan.tp
     with world.together():
-        needed = manifest.side_files + manifest.layout.file_names(manifest.plan, rank)
-        folder = Folder(Path(source.fetch(needed)).absolute())
-        settings = _check_top_level(folder, manifest, warn=world.rank == 0)
+        folder = Folder(source.fetch(manifest.side_files).absolute())
+        store = source.for_loading(manifest.layout.file_names(manifest.plan, rank))
+        settings = _check_top_level(folder, store, manifest, warn=world.rank == 0)
         parts = manifest.part_files(rank)
-        files = [check_part_identity(folder, manifest, part) for part in parts]
+        files = [check_part_identity(store, manifest, part) for part in parts]
     _require_same(world, settings, " and ".join(_SETTINGS))
-    return RankFiles(folder, manifest, list(zip(parts, files, strict=True)))
+    return RankFiles(folder, store, manifest, list(zip(parts, files, strict=True)))
 
 
 def _require_same(world: World, checksum: str, what: str) -> None:
@@ -93,18 +98,18 @@ def _check_launch(world: World, manifest: Manifest, address: str) -> None:
         )
 
 
-def _check_top_level(folder: Folder, manifest: Manifest, warn: bool) -> str:
+def _check_top_level(folder: Folder, store: Location, manifest: Manifest, warn: bool) -> str:
     """Returns a checksum of the settings, which users may edit as long as all ranks agree."""
     for name in manifest.side_files:
-        if not folder.has(name):
-            raise ShardprepError(f"{folder.label}/{name} is missing. Copy or download it again.")
+        if not store.has(name):
+            raise ShardprepError(f"{store.label}/{name} is missing. Copy or download it again.")
     # DeepSpeed unpickles any file on this list that doesn't end in .safetensors.
-    where = f"{folder.label}/{DEEPSPEED_JSON}"
+    where = f"{store.label}/{DEEPSPEED_JSON}"
     listed = parse_object(folder.read(DEEPSPEED_JSON, limits.CONFIG_BYTES), where)
     if listed != json.loads(manifest.layout.extra_files(manifest.plan)[DEEPSPEED_JSON]):
         raise damaged(where, "it does not list this split's parts")
     records = {name: record_of(folder.local_path(name)) for name in _SETTINGS if folder.has(name)}
     for name, record in records.items():
         if warn and record != manifest.files.get(name):
-            say(f"Warning: {folder.label}/{name} was changed after the split. Using it as it is.")
+            say(f"Warning: {store.label}/{name} was changed after the split. Using it as it is.")
     return ascii(records)

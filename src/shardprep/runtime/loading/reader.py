@@ -13,7 +13,7 @@ from shardprep.runtime.loading.receiver import Receiver
 from shardprep.runtime.loading.slots import TORCH_TYPES
 from shardprep.runtime.ranks.memory import spare_bytes
 from shardprep.runtime.transfer.batches import Blocks, Read
-from shardprep.runtime.transfer.part_reader import PartReader
+from shardprep.runtime.transfer.part_reader import reader_of
 from shardprep.runtime.transfer.transfer import Transfer
 from shardprep.shards.checks import check_part_data, check_part_identity, piece_bounds
 
@@ -23,8 +23,8 @@ class Reader:
         self._files, self._rank, self._device, self._verify = files, rank, device, verify
         self._plan = files.manifest.plan
         self._places: dict[int, tuple[Read, int]] = {}  # in the order of the files
-        for part, _ in files.parts:
-            read = PartReader(files.folder.local_path(part.name))
+        for part, file in files.parts:
+            read = reader_of(file)
             self._places |= {index: (read, start) for index, start in part.offsets.items()}
         self._transfer = Transfer(device)
         self._early: dict[int, Tensor] = {}
@@ -74,7 +74,7 @@ class Reader:
             if self._verify:
                 check_part_data(self._files.manifest, part, file, self._hashes)
             # It may have been replaced since it was first checked.
-            check_part_identity(self._files.folder, self._files.manifest, part)
+            check_part_identity(self._files.store, self._files.manifest, part)
 
     def _submit(self, index: int, target: Tensor) -> None:
         entry, blocks = self._plan.entries[index], None

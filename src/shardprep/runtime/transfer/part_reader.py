@@ -4,15 +4,26 @@ import mmap
 import os
 import weakref
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from shardprep.base.dtypes import Array
+from shardprep.runtime.transfer.batches import Read
 from shardprep.runtime.transfer.copying import copy_bytes
+from shardprep.storage.files import File
 from shardprep.storage.local import page_cache
 from shardprep.storage.local.file import LocalFile
+
+
+def reader_of(file: File) -> Read:
+    return PartReader(file.path) if file.path else partial(_read, file)
+
+
+def _read(file: File, buffer: Array, offset: int) -> None:
+    with file.cursor(offset, offset + len(buffer)) as cursor:
+        cursor.read_at(offset, buffer.data)
 
 
 class PartReader:
@@ -31,8 +42,7 @@ class PartReader:
         if not self._cold and not page_cache.is_cached(self._descriptor, stop - 1):
             self._cold = True
         if self._cold or stop > len(self._mapped):
-            with LocalFile(self._path).cursor(offset, stop) as cursor:
-                cursor.read_at(offset, buffer.data)
+            _read(LocalFile(self._path), buffer, offset)
         else:
             copy_bytes(buffer, self._mapped[offset:stop])
 
