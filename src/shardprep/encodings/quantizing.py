@@ -76,7 +76,15 @@ def quantizable(blueprint: Blueprint, name: str, experts: bool = True) -> Target
 
 
 class _Codes(Tensor):
-    __slots__ = ("_by_row", "_name", "_quantizer", "_scales", "_source", "scales_shape")
+    __slots__ = (
+        "_by_row",
+        "_name",
+        "_quantizer",
+        "_scales",
+        "_source",
+        "_were_taken",
+        "scales_shape",
+    )
 
     def __init__(self, quantizer: Quantizer, source: Tensor, output_axis: int, name: str) -> None:
         super().__init__(quantizer.dtype, source.shape, source.extent)
@@ -84,6 +92,7 @@ class _Codes(Tensor):
         self._by_row = output_axis < len(self.shape) - 1
         self.scales_shape = (*self.shape[:-2], self.shape[output_axis])
         self._scales: Array | None = None  # left by a whole reading, for `_Scales` to take
+        self._were_taken = False  # in a bucket the scales are written first
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
         # A channel that is a column ends only with its matrix, so it takes a first pass.
@@ -97,11 +106,11 @@ class _Codes(Tensor):
                     rows /= scales[matrix]
             self._quantizer.round(values, out)
             yield out
-        if first == 0 or not self._by_row:
+        if (first == 0 or not self._by_row) and not self._were_taken:
             self._scales = scales
 
     def take_scales(self) -> Array:
-        scales, self._scales = self._scales, None
+        scales, self._scales, self._were_taken = self._scales, None, True
         return self._measure() if scales is None else scales
 
     def _widened(self, first: int) -> Iterator[tuple[int, Array]]:
