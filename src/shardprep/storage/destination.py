@@ -1,13 +1,66 @@
 """A location that can be written: the interface for writing."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from shardprep.storage.location import Location
+from shardprep.storage.location import Location, Unavailable
 
+Write = Callable[[bytes], object]  # the next bytes of a file
 WriteAt = Callable[[memoryview | bytes, int], None]  # data, and its offset in the file
+
+
+class UploadBroke(Unavailable):
+    """It can't go on, but a new one may well work."""
+
+
+class Destination(Location):
+    address: Path | str  # as the public functions return it
+    spill_folder: Path | None = None  # for temporary data that is too large for memory
+
+    @abstractmethod
+    def held(self) -> AbstractContextManager[None]:
+        """Creates it, and keeps other writers out if it can."""
+
+    @abstractmethod
+    def encloses(self, other: Location) -> bool: ...
+
+    @abstractmethod
+    def every_name(self) -> list[str]:
+        """At any depth, of files and whatever else takes up a name."""
+
+    def stamps(self, names: Sequence[str]) -> list[str | None]:
+        """None for a file that is missing."""
+        return [self.file(name).stamp() if self.has(name) else None for name in names]
+
+    @abstractmethod
+    def require_room(self, size: int, reclaimed: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def put(self, name: str, data: bytes) -> None:
+        """Durably, and the file is either as it was or whole."""
+
+    @abstractmethod
+    def upload(self, name: str, size: int, among: int = 1) -> AbstractContextManager[Write]:
+        """`put`, piece by piece. The file appears when the block ends, unless that raises.
+
+        `among` files are written side by side. Any number of processes may upload one name.
+        """
+
+    @abstractmethod
+    def drop_uploads(self, names: Sequence[str], warn: bool = True) -> None:
+        """Whatever has been uploaded of these files and not finished. It may be unable to."""
+
+    @abstractmethod
+    def remove(self, names: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def remember(self, memo: bytes) -> None:
+        """Keep a few bytes beside the files, and not among them. They may be lost."""
+
+    @abstractmethod
+    def recall(self) -> bytes | None: ...
 
 
 class Draft(ABC):
@@ -23,26 +76,8 @@ class Draft(ABC):
         """What has been written so far will survive a power cut."""
 
 
-class Destination(Location):
-    spill_folder: Path | None = None  # for temporary data that is too large for memory
-
-    @abstractmethod
-    def held(self) -> AbstractContextManager[None]:
-        """Creates it, and keeps other writers out."""
-
-    @abstractmethod
-    def encloses(self, other: Location) -> bool: ...
-
-    @abstractmethod
-    def every_name(self) -> list[str]:
-        """At any depth, of files and whatever else takes up a name."""
-
-    @abstractmethod
-    def require_room(self, size: int, reclaimed: Iterable[str]) -> None: ...
-
-    @abstractmethod
-    def put(self, name: str, data: bytes) -> None:
-        """Durably, and the file is either as it was or whole."""
+class Editable(Destination):
+    """One whose files can be filled in any order, and so resumed at any block."""
 
     @abstractmethod
     def append(self, name: str, data: bytes) -> None:
@@ -50,13 +85,3 @@ class Destination(Location):
 
     @abstractmethod
     def draft(self, name: str, size: int) -> Draft: ...
-
-    @abstractmethod
-    def remove(self, names: Iterable[str]) -> None: ...
-
-    @abstractmethod
-    def remember(self, memo: bytes) -> None:
-        """Keep a few bytes beside the files, and not among them. They may be lost."""
-
-    @abstractmethod
-    def recall(self) -> bytes | None: ...

@@ -47,6 +47,9 @@ class Sink:
     def finished(self, entry: int, block: int, size: int) -> None:
         """Every rank's piece of a block has been put."""
 
+    def abandon(self, error: BaseException) -> None:
+        """A thread has stopped, so no other may go on waiting for it."""
+
 
 @dataclass
 class _Stretch:
@@ -57,17 +60,23 @@ class _Stretch:
 
 
 def cut_tensors(
-    plan: Plan, tensors: Sequence[Tensor], hashes: Hashes, sink: Sink, advance: Advance
+    plan: Plan,
+    tensors: Sequence[Tensor],
+    hashes: Hashes,
+    sink: Sink,
+    advance: Advance,
+    order: Sequence[int] | None = None,
 ) -> None:
-    """The blocks that `hashes` has as done are skipped."""
+    """In `order`, or else as the source lies. The blocks that `hashes` has as done are skipped."""
     starts, left = [], 0
-    for index, tensor in enumerate(tensors):
-        done = hashes.done[hashes.blocks_of(index)]
+    for index in range(len(tensors)) if order is None else order:
+        tensor, done = tensors[index], hashes.done[hashes.blocks_of(index)]
         if not done.all():
             starts.append((index, first := int(done.argmin())))
             left += (tensor.rows - first * tensor.step) * tensor.width * WIDTH[tensor.dtype]
     advance(sum(tensor.nbytes for tensor in tensors) - left)
-    workers: Workers[_Stretch] = Workers(thread_count())
+    # Out of the source's order, more of each thread's time goes in waiting for replies.
+    workers: Workers[_Stretch] = Workers(thread_count() * (1 if order is None else 2))
 
     def copy_tensor(index: int, first: int) -> None:
         pieces, width = plan.entries[index].pieces(plan.tp), WIDTH[tensors[index].dtype]
@@ -88,16 +97,22 @@ def cut_tensors(
 
     def copy_stretch(stretch: _Stretch) -> None:
         file, start, stop = stretch.extent
-        # A tensor that resumes partway starts a range of its own.
-        with nullcontext() if stretch.starts[0][1] else file.shared_cursor(start, stop):
-            for index, first in stretch.starts:
-                copy_tensor(index, first)
+        try:
+            # A tensor that resumes partway starts a range of its own.
+            with nullcontext() if stretch.starts[0][1] else file.shared_cursor(start, stop):
+                for index, first in stretch.starts:
+                    copy_tensor(index, first)
+        except BaseException as error:
+            sink.abandon(error)
+            raise
 
-    workers.run(copy_stretch, stretches_of(tensors, starts))
+    workers.run(copy_stretch, stretches_of(tensors, starts, keep_order=order is not None))
 
 
-def stretches_of(tensors: Sequence[Tensor], starts: list[tuple[int, int]]) -> Iterator[_Stretch]:
-    # Long enough to stay inside the Hub's rate limit, and short enough to keep all threads busy.
+def stretches_of(
+    tensors: Sequence[Tensor], starts: list[tuple[int, int]], keep_order: bool = False
+) -> Iterator[_Stretch]:
+    # Long enough to make few requests, and short enough to keep all threads busy.
     longest = min(max(sum(tensor.nbytes for tensor in tensors) // 32, 2**23), 2**28)
 
     def extent_of(index: int) -> Extent:
@@ -105,14 +120,16 @@ def stretches_of(tensors: Sequence[Tensor], starts: list[tuple[int, int]]) -> It
         assert extent is not None
         return extent
 
+    if keep_order:
+        longest = 2**22  # the threads can't be far apart
+    else:
+        starts = sorted(starts, key=lambda s: (extent_of(s[0]).file.name, extent_of(s[0]).start))
     stretch = None
-    for index, first in sorted(
-        starts, key=lambda s: (extent_of(s[0]).file.name, extent_of(s[0])[1])
-    ):
+    for index, first in starts:
         file, start, stop = extent = extent_of(index)
         if stretch and stretch.extent.file is file and not first and not stretch.starts[0][1]:
             same_data = extent == extent_of(stretch.starts[-1][0])
-            adjacent = start - stretch.extent.stop <= LONGEST_SKIP // 16
+            adjacent = stretch.extent.start <= start <= stretch.extent.stop + LONGEST_SKIP // 16
             if same_data or (adjacent and stop - stretch.extent.start <= longest):
                 stretch.extent = Extent(file, stretch.extent.start, max(stop, stretch.extent.stop))
                 stretch.starts.append((index, first))

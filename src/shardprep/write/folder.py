@@ -1,19 +1,26 @@
 """Writes a whole folder: each part gives a receipt, and `commit` makes the folder whole."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from shardprep.base.errors import ShardprepError
-from shardprep.base.messages import byte_progress, say
+from shardprep.base.messages import Advance, byte_progress, say
 from shardprep.shards.manifest import Receipt
-from shardprep.storage.destination import Destination
+from shardprep.storage.destination import Destination, Editable
 from shardprep.storage.location import Location
 from shardprep.write.job import Job
+from shardprep.write.journal import require_claim
 from shardprep.write.part import write_part
 from shardprep.write.takeover import close_up, is_done, take_over
+from shardprep.write.whole_part import kept_receipt, write_whole_part
 
 
 def write_folder(
-    job: Job, destination: Destination, sources: Iterable[Location], force: bool, action: str
+    job: Job,
+    destination: Destination,
+    sources: Iterable[Location],
+    force: bool,
+    action: str,
 ) -> bool:
     """False if the destination holds the job's result already."""
     for source in filter(destination.encloses, sources):
@@ -24,12 +31,15 @@ def write_folder(
     with destination.held():
         if not force and is_done(job, destination):
             return False
+        parts, receipts = range(len(job.plan.parts)), {}
         if take_over(job, destination, force):
             say(f"Resuming the unfinished work in {destination.label}.")
-        with byte_progress(action, sum(tensor.nbytes for tensor in job.tensors)) as advance:
-            parts = range(len(job.plan.parts))
-            receipts = [write_part(job, destination, index, advance) for index in parts]
-        commit(job, destination, receipts)
+            receipts = {i: kept for i in parts if (kept := kept_receipt(job, destination, i))}
+        left = [index for index in parts if index not in receipts]
+        with byte_progress(action, sum(map(job.part_bytes, parts))) as advance:
+            advance(sum(map(job.part_bytes, receipts)))
+            receipts.update(zip(left, _write_here(job, destination, left, advance), strict=True))
+        commit(job, destination, [receipts[index] for index in parts])
     return True
 
 
@@ -39,10 +49,36 @@ def commit(job: Job, destination: Destination, receipts: Sequence[Receipt]) -> N
             "The source changed while it was being read. Wait until whatever writes it "
             "has finished, then run this again with --force."
         )
+    require_claim(destination, job.claim)
     for name, data in job.side_files.items():
         destination.put(name, data)
     checksums = tuple(checksum for receipt in receipts for checksum in receipt.checksums)
     parts = dict(sorted(record for receipt in receipts for record in receipt.files.items()))
-    whole = Receipt(checksums, job.side_records | parts)
-    destination.put(job.closing_name, job.closing(whole, job.claim.recipe))
+    closing = job.closing(Receipt(checksums, job.side_records | parts), job.claim.recipe)
+    require_claim(destination, job.claim)
+    destination.put(job.closing_name, closing)
     close_up(job, destination)
+
+
+def _write_here(
+    job: Job, destination: Destination, parts: Sequence[int], advance: Advance
+) -> list[Receipt]:
+    if isinstance(destination, Editable):
+        return [write_part(job, destination, index, advance) for index in parts]
+    for index in parts:
+        write_whole_part(job, destination, index, advance)
+    return _kept_receipts(job, destination, parts)
+
+
+def _kept_receipts(job: Job, destination: Destination, parts: Sequence[int]) -> list[Receipt]:
+    require_claim(destination, job.claim)
+    # What a lost reply or a killed worker left. One that only seemed dead can't finish now.
+    destination.drop_uploads(job.claim.files, warn=False)
+    receipts = list(filter(None, map(partial(kept_receipt, job, destination), parts)))
+    if len(receipts) < len(parts):
+        require_claim(destination, job.claim)
+        raise ShardprepError(
+            f"Something else changed files in {destination.label} after they were written. When "
+            "it has stopped, run the same command again: it keeps what is right."
+        )
+    return receipts

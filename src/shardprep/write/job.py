@@ -48,6 +48,9 @@ class Job:
         files = sorted(self.side_files.items())
         return {name: FileRecord(len(data), file_checksum(data)) for name, data in files}
 
+    def part_bytes(self, index: int) -> int:
+        return sum(self.tensors[entry].nbytes for entry in self.plan.parts[index])
+
     def stamp(self) -> str:
         """Changes whenever the source may have. Empty if the recipe names its contents exactly."""
         stamps = "".join(file.stamp() for file in self.source_files if not file.checksum)

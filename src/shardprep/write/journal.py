@@ -2,7 +2,8 @@
 
 A part's journal is the claim's hash, then batches of blocks that are safely stored. A batch is a
 count of rows, that many rows of `[block number, a hash for each rank]`, and a hash of those rows,
-all as 64-bit integers. A torn batch is ignored, with everything after it.
+all as 64-bit integers. A torn batch is ignored, with everything after it. A part that is written
+whole has its receipt under the same name instead.
 """
 
 import io
@@ -17,8 +18,8 @@ from shardprep.base.errors import ShardprepError
 from shardprep.base.file_names import JOURNAL
 from shardprep.base.json_files import parse_object
 from shardprep.base.version import VERSION
-from shardprep.storage.destination import Destination
-from shardprep.storage.location import is_inside
+from shardprep.storage.destination import Destination, Editable
+from shardprep.storage.location import Unavailable, is_inside
 from shardprep.write.cutting import Hashes
 
 
@@ -33,15 +34,36 @@ class Claim(msgspec.Struct, frozen=True):
     def to_bytes(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"
 
+    def checksum(self) -> str:
+        return file_checksum(self.to_bytes())
+
+
+def read_record(destination: Destination, name: str) -> bytes:
+    """Empty if it is missing or unreadable, which an outage of the store does not prove."""
+    try:
+        return destination.read(name, limits.JSON_BYTES) if destination.has(name) else b""
+    except Unavailable:
+        raise
+    except ShardprepError:
+        return b""
+
 
 def read_claim(destination: Destination) -> Claim | None:
     """None if there is none, or it is damaged."""
+    line = read_record(destination, JOURNAL).partition(b"\n")[0]
     with suppress(ShardprepError, msgspec.ValidationError):
-        if destination.has(JOURNAL):
-            line = destination.read(JOURNAL, limits.JSON_BYTES).partition(b"\n")[0]
-            claim = msgspec.convert({"release": "0.1.0"} | parse_object(line, JOURNAL), Claim)
-            return claim if all(map(is_inside, claim.files)) else None
+        claim = msgspec.convert({"release": "0.1.0"} | parse_object(line, JOURNAL), Claim)
+        return claim if all(map(is_inside, claim.files)) else None
     return None
+
+
+def require_claim(destination: Destination, claim: Claim) -> None:
+    """Where there are no locks, the last writer to claim a folder has it, and the others stop."""
+    if read_record(destination, JOURNAL) != claim.to_bytes():
+        raise ShardprepError(
+            f"Another shardprep has taken {destination.label} over. Wait for it to finish, or "
+            "choose another --output."
+        )
 
 
 def journal_name(part: int) -> str:
@@ -49,15 +71,13 @@ def journal_name(part: int) -> str:
 
 
 class PartJournal:
-    def __init__(self, destination: Destination, claim: Claim, part: int, hashes: Hashes) -> None:
+    def __init__(self, destination: Editable, claim: Claim, part: int, hashes: Hashes) -> None:
         self._destination, self._name, self._hashes = destination, journal_name(part), hashes
-        self._heading = file_checksum(claim.to_bytes()).encode()
+        self._heading = claim.checksum().encode()
 
     def replay(self) -> None:
         hashes, columns = self._hashes, 1 + self._hashes.table.shape[1]
-        if not self._destination.has(self._name):
-            return
-        file = io.BytesIO(self._destination.read(self._name, limits.JSON_BYTES))
+        file = io.BytesIO(read_record(self._destination, self._name))
         if file.read(len(self._heading)) != self._heading:
             return
         while 0 < (count := int.from_bytes(file.read(8), "little")) <= len(hashes.done):

@@ -9,7 +9,7 @@ from shardprep.base.messages import Advance
 from shardprep.base.workers import Workers, thread_count
 from shardprep.shards.checks import hash_share, piece_bounds, record_of
 from shardprep.shards.manifest import FileRecord, Receipt
-from shardprep.storage.destination import Destination, Draft
+from shardprep.storage.destination import Draft, Editable
 from shardprep.tensors.tensor import Tensor
 from shardprep.tensors.transposed import SPILL_FOLDER
 from shardprep.write.cutting import Hashes, Put, Sink, cut_tensors
@@ -21,7 +21,7 @@ MOST_AT_RISK = 900_000_000  # writers wait here, so a crash never costs a gigaby
 _FLUSHES_AT_ONCE = 8  # one by one, the disk would idle through each file's commit
 
 
-def write_part(job: Job, destination: Destination, index: int, advance: Advance) -> Receipt:
+def write_part(job: Job, destination: Editable, index: int, advance: Advance) -> Receipt:
     """Needs nothing from the other parts, and goes on from wherever an earlier attempt stopped."""
     writer, entries = _PartWriter(job, destination, index), job.plan.parts[index]
     for file in job.source_files:
@@ -33,7 +33,7 @@ def write_part(job: Job, destination: Destination, index: int, advance: Advance)
 
 
 class _PartWriter(Sink):
-    def __init__(self, job: Job, destination: Destination, index: int) -> None:
+    def __init__(self, job: Job, destination: Editable, index: int) -> None:
         self._job, self._destination, self._index = job, destination, index
         self._plan, self._first = job.plan.part(index), job.plan.parts[index].start
         self._files = [job.layout.part_file(job.plan, rank, index) for rank in range(job.plan.tp)]

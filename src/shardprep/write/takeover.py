@@ -13,6 +13,7 @@ from shardprep.shards.parsing import read_manifest
 from shardprep.shards.side_files import is_format_1_file
 from shardprep.shards.verification import bad_files
 from shardprep.storage.destination import Destination
+from shardprep.storage.location import Unavailable
 from shardprep.write.comparison import differing
 from shardprep.write.job import Job
 from shardprep.write.journal import Claim, read_claim
@@ -64,11 +65,14 @@ def take_over(job: Job, destination: Destination, force: bool) -> bool:
     headers = 256 * job.plan.tp * len(job.plan.entries)
     size = sum(job.plan.rank_bytes()) + headers + sum(map(len, job.side_files.values()))
     destination.require_room(size, reclaimed={*(ours or ())})
+    if earlier:
+        destination.drop_uploads(earlier.files)
     if not obstacle and earlier == claim:
         return True
     if ours:
         destination.put(JOURNAL, Claim("", ours).to_bytes())  # keeps the list as the manifest goes
-        destination.remove([MANIFEST, *ours])
+        destination.remove([MANIFEST])
+        destination.remove(ours)
     destination.put(JOURNAL, claim.to_bytes())
     return False
 
@@ -81,14 +85,17 @@ def close_up(job: Job, destination: Destination) -> None:
 
 def _state(job: Job, destination: Destination) -> bytes:
     """Changes if the source or any file here is touched."""
-    stamps = [destination.has(name) and destination.file(name).stamp() for name in job.claim.files]
+    stamps = destination.stamps(job.claim.files)
     return file_checksum(job.claim.to_bytes() + ascii(stamps).encode()).encode()
 
 
 def _finished_shards(destination: Destination) -> Manifest | None:
-    with suppress(ShardprepError):
-        return read_manifest(destination)
-    return None
+    try:
+        return read_manifest(destination) if destination.has(MANIFEST) else None
+    except Unavailable:
+        raise
+    except ShardprepError:
+        return None
 
 
 def _earlier_work(

@@ -2,29 +2,32 @@
 
 import fcntl
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.base.sizes import format_size
-from shardprep.storage.destination import Destination, Draft, WriteAt
+from shardprep.storage.destination import Draft, Editable, Write, WriteAt
 from shardprep.storage.local import page_cache
 from shardprep.storage.local.folder import Folder
 from shardprep.storage.location import Location
 
 _TEMPORARY = ".tmp"
+_UPLOAD = re.compile(r"(.+)\.[0-9a-f]{16}\.tmp")
 _MEMO = "user.shardprep.checked"
 _WORTH_A_REQUEST = 2**20  # bytes
 
 
-class OutputFolder(Folder, Destination):
+class OutputFolder(Folder, Editable):
     def __init__(self, path: Path) -> None:
         if path.exists() and not path.is_dir():
             raise ShardprepError(f"{path} is a file. Give --output a folder.")
         super().__init__(path)
+        self.address = path
         self.spill_folder = path  # the system's temporary folder may be held in memory
 
     @contextmanager
@@ -82,6 +85,32 @@ class OutputFolder(Folder, Destination):
         _sync(temporary)
         temporary.replace(path)
         _sync(path.parent)
+
+    @contextmanager
+    def upload(self, name: str, size: int, among: int = 1) -> Iterator[Write]:
+        temporary, written = self.path / f"{name}.{os.urandom(8).hex()}{_TEMPORARY}", 0
+
+        def write(data: bytes) -> None:
+            nonlocal written
+            write_at(data, written)
+            written += len(data)
+
+        try:
+            draft = _LocalDraft(temporary, size)
+            with draft.open() as write_at:
+                yield write
+            draft.flush()
+            temporary.replace(self.path / name)
+            _sync(temporary.parent)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def drop_uploads(self, names: Sequence[str], warn: bool = True) -> None:
+        paths = {self.path / name for name in names}
+        for folder in filter(self._holds, {path.parent for path in paths}):
+            for path in folder.glob(f"*{_TEMPORARY}"):
+                if (found := _UPLOAD.fullmatch(path.name)) and folder / found[1] in paths:
+                    path.unlink(missing_ok=True)
 
     def append(self, name: str, data: bytes) -> None:
         with (self.path / name).open("ab") as file:
