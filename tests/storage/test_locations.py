@@ -22,9 +22,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize(
-    "url", ["s3://bucket/x", Path("gs://bucket/x"), "file:///x", "simplecache::s3://bucket/x"]
-)
+@pytest.mark.parametrize("url", [Path("ftp://host/x"), "file:///x", "simplecache::s3://bucket/x"])
 def test_a_url_is_refused(url, reader):
     with pytest.raises(shardprep.ShardprepError, match=r"is a URL.*local folder"):
         READERS[reader](url)

@@ -9,7 +9,7 @@ import shardprep
 from support.processes import cli, run
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x", "https://host/x", "file:///tmp/x"])
+@pytest.mark.parametrize("url", ["https://host/x", "file:///tmp/x"])
 @pytest.mark.parametrize("command", ["split", "merge"])
 def test_a_url_is_no_output_folder(command, url, tiny_shards, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

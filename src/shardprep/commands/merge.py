@@ -32,7 +32,7 @@ def merge(
     revision: str | None = None,
     dtype: str | None = None,
     config: StrPath | None = None,
-) -> Path:
+) -> Path | str:
     """Write shards, or a training checkpoint, as one that `from_pretrained` loads; return it.
 
     A quantized source comes back as it was, unless `dtype` asks for floats.
@@ -60,4 +60,4 @@ def merge(
     tensors, index = list(contents.tensors.values()), MERGED.index(plan)
     job = Job(plan, MERGED, tensors, found.files, side_files, "", INDEX, lambda *_: index)
     write_folder(job, destination, parts_of(source), force, "Merging")
-    return Path(destination.label)
+    return destination.address

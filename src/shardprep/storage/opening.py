@@ -4,7 +4,8 @@ import os
 import re
 
 from shardprep.base.errors import ShardprepError, UsageError
-from shardprep.storage.addresses import HUB_ID, StrPath, local_path
+from shardprep.base.extras import needing_extra
+from shardprep.storage.addresses import HUB_ID, StrPath, local_path, store_url, without_secrets
 from shardprep.storage.destination import Destination
 from shardprep.storage.local.destination import OutputFolder
 from shardprep.storage.local.folder import Folder
@@ -26,16 +27,23 @@ def open_location(
     pinned: str | None = None,
     download: bool = False,
 ) -> Location:
-    """A folder if there is one, else a Hub repo or one of its subfolders.
+    """A bucket's prefix, or a folder if there is one, else a Hub repo or one of its subfolders.
 
     `markers` are small files that it probably has. `pinned` is the commit that another process
     has found `revision` to be.
     """
+    if url := store_url(address):
+        if revision is not None:
+            raise UsageError(f"A revision applies to Hub repos, and {url} is none. Leave it out.")
+        with needing_extra("cloud"):
+            from shardprep.storage.cloud.prefix import open_prefix
+
+            return open_prefix(url, cache)
     if page := _HUB_PAGE.fullmatch(os.fspath(address)):
         branch = "" if page["revision"] in (None, "main") else f" with revision {page['revision']}"
         raise ShardprepError(
-            f"{address} is a URL. For a model on the Hub, give its id: {page['repo']}{branch}. "
-            "From anywhere else, copy the files to a local folder and give that."
+            f"{without_secrets(address)} is a URL. For a model on the Hub, give its id: "
+            f"{page['repo']}{branch}. For one in a bucket, give its s3://, gs:// or az:// URL."
         )
     path = local_path(address)
     if str(address) and path.exists():
@@ -55,5 +63,15 @@ def open_location(
     return Subfolder(whole, subfolder, markers) if subfolder else whole
 
 
+def is_own_folder(address: StrPath) -> bool:
+    """One that a split could have written, as no Hub repo is."""
+    return bool(store_url(address)) or local_path(address).is_dir()
+
+
 def open_destination(address: StrPath) -> Destination:
+    if url := store_url(address):
+        with needing_extra("cloud"):
+            from shardprep.storage.cloud.destination import OutputPrefix
+
+            return OutputPrefix(url)
     return OutputFolder(local_path(address))

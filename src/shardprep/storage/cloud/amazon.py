@@ -1,0 +1,99 @@
+"""S3's settings, from Amazon's own library: the client knows no profiles and no single sign-on."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from obstore.store import S3Store
+
+from shardprep.base.workers import Workers
+from shardprep.storage.addresses import StoreUrl
+from shardprep.storage.cloud.failures import check_endpoint, one_line, unusable_settings
+from shardprep.storage.cloud.service import Service
+
+_WRONG_REGION = re.compile(r"without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstr")
+_STILL_VALID = timedelta(minutes=10)  # botocore renews credentials that have less left
+
+
+class Amazon(Service):
+    kind = S3Store
+
+    def __init__(self, url: StoreUrl) -> None:
+        super().__init__(url)
+        self._anonymous = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true")
+        if endpoint := os.environ.get("AWS_ENDPOINT_URL"):
+            check_endpoint(str(url), endpoint)
+        try:
+            self._session = botocore.session.Session()
+            if not self._anonymous:
+                self._credentials()
+                self.settings["credential_provider"] = self._credentials
+            if bundle := self._session.get_config_variable("ca_bundle"):
+                self.client_options["root_certificate"] = Path(bundle).expanduser().read_bytes()
+            self._settle_in(os.environ.get("AWS_REGION") or None)
+        except (BotoCoreError, ClientError, ValueError) as error:
+            raise unusable_settings(str(url), str(error)) from None
+
+    def follow_bucket(self, error: Exception) -> bool:
+        if not _WRONG_REGION.search(str(error)):
+            return False
+        try:
+            reply = self._client.head_bucket(Bucket=self.url.bucket)
+        except ClientError as refusal:  # which names the region all the same
+            reply = refusal.response
+        except BotoCoreError:
+            return False
+        region = reply["ResponseMetadata"].get("HTTPHeaders", {}).get("x-amz-bucket-region")
+        if region:
+            self._settle_in(region)
+        return bool(region)
+
+    def abort_uploads(self, keys: Sequence[str]) -> str | None:
+        """Key by key, since MinIO takes no shorter prefix."""
+        client, bucket = self._client, self.url.bucket
+
+        def abort(key: str) -> None:
+            pages = client.get_paginator("list_multipart_uploads").paginate(
+                Bucket=bucket, Prefix=key
+            )
+            for upload in (upload for page in pages for upload in page.get("Uploads", ())):
+                if upload["Key"] == key:
+                    with suppress(client.exceptions.NoSuchUpload):
+                        client.abort_multipart_upload(
+                            Bucket=bucket, Key=key, UploadId=upload["UploadId"]
+                        )
+
+        try:
+            Workers[str](8).run(abort, keys)
+        except (BotoCoreError, ClientError) as error:
+            return one_line(str(error))
+        return None
+
+    def _settle_in(self, region: str | None) -> None:
+        config = Config(signature_version=botocore.UNSIGNED) if self._anonymous else None
+        self._client = self._session.create_client("s3", region, config=config)
+        found = self._client.meta
+        endpoint = found.endpoint_url.rstrip("/")
+        check_endpoint(str(self.url), endpoint)
+        if (found.config.s3 or {}).get("addressing_style") == "virtual":
+            endpoint = endpoint.replace("://", f"://{self.url.bucket}.")
+            self.settings["virtual_hosted_style_request"] = True
+        region = "us-east-1" if found.region_name in (None, "aws-global") else found.region_name
+        self.settings |= {"endpoint": endpoint, "region": region}
+
+    def _credentials(self) -> dict[str, Any]:
+        if (source := self._session.get_credentials()) is None:
+            raise ValueError("none were found; a public bucket takes AWS_SKIP_SIGNATURE=true")
+        # A secret that was read from a file often keeps the end of its line.
+        key, secret, token = ((text or "").strip() for text in source.get_frozen_credentials()[:3])
+        if not re.fullmatch("[ -~]*", key + token):
+            raise ValueError("they hold characters that can't be sent")
+        keys = {"access_key_id": key, "secret_access_key": secret, "token": token or None}
+        return keys | {"expires_at": datetime.now(UTC) + _STILL_VALID}
