@@ -1,11 +1,12 @@
 """`shardprep push`."""
 
 from shardprep.base.errors import ShardprepError, explaining_os_errors
+from shardprep.base.file_names import MANIFEST
 from shardprep.commands.verify import verify
 from shardprep.publish.upload import Upload
 from shardprep.shards.parsing import read_manifest
-from shardprep.storage.addresses import StrPath, local_path
-from shardprep.storage.local.folder import Folder
+from shardprep.storage.addresses import StrPath
+from shardprep.storage.opening import is_own_folder, open_location
 
 
 @explaining_os_errors()
@@ -21,11 +22,10 @@ def push(
 
     A new repo is private unless `public`. `force` replaces whatever else the branch holds.
     """
-    path = local_path(shards)
-    if not path.is_dir():
+    if not is_own_folder(shards):
         raise ShardprepError(
             f"{shards} is not a folder. Give the one that `shardprep split` wrote."
         )
-    upload = Upload(repo, branch)
-    verify(path)
-    return upload.send(path, read_manifest(Folder(path)), public, force)
+    upload, folder = Upload(repo, branch), open_location(shards, (MANIFEST,))
+    verify(shards)
+    return upload.send(folder, read_manifest(folder), public, force)

@@ -29,10 +29,13 @@ from shardprep.checkpoints.licence import CARD
 from shardprep.publish.card import card_text, front_matter
 from shardprep.shards.manifest import Manifest
 from shardprep.storage.addresses import HUB_ID
+from shardprep.storage.files import File
 from shardprep.storage.hub.failures import explaining_hub_errors, reason_of
 from shardprep.storage.hub.listing import list_files, same_contents
 from shardprep.storage.hub.patience import giving_up_on_silence, patiently
-from shardprep.storage.location import Origin
+from shardprep.storage.local.file import LocalFile
+from shardprep.storage.location import Location, Origin
+from shardprep.storage.stream import as_stream
 
 T = TypeVar("T")
 
@@ -65,7 +68,7 @@ class Upload:
         self._call(lambda: self._api.auth_check(self._repo, write=True))
         return str(url)
 
-    def send(self, folder: Path, manifest: Manifest, public: bool, force: bool) -> str:
+    def send(self, folder: Location, manifest: Manifest, public: bool, force: bool) -> str:
         if max(record.size for record in manifest.files.values()) > LARGEST_FILE:
             raise ShardprepError(
                 "Some parts are over 50 GB, which not every Hub client can download. "
@@ -78,17 +81,16 @@ class Upload:
         card = front_matter(history.origin, history.licence, adapted, self._objection, engine)
         card += card_text(manifest, self._repo, self._branch)
         with TemporaryDirectory() as scratch:
-            paths = {name: folder / name for name in [*manifest.files, MANIFEST]}
-            paths[CARD] = Path(scratch, CARD)
-            paths[CARD].write_bytes(card.encode())
-            self._make_branch_hold(paths, force)
+            Path(scratch, CARD).write_bytes(card.encode())
+            files = {name: folder.file(name) for name in [*manifest.files, MANIFEST]}
+            self._make_branch_hold(files | {CARD: LocalFile(Path(scratch, CARD))}, force)
         return f"{url}/tree/{self._branch}" if self._branch else url
 
-    def _make_branch_hold(self, paths: dict[str, Path], force: bool) -> None:
+    def _make_branch_hold(self, wanted: dict[str, File], force: bool) -> None:
         present, new_branch = self._open_branch()
-        ours = {n for n in present.keys() & paths.keys() if same_contents(present[n], paths[n])}
+        ours = {n for n in present.keys() & wanted.keys() if same_contents(present[n], wanted[n])}
         foreign = sorted(present.keys() - ours)
-        if ours >= paths.keys() - {CARD} and not (force and foreign):
+        if ours >= wanted.keys() - {CARD} and not (force and foreign):
             say(f"{self._repo} already holds these shards.")
             return
         if foreign and new_branch:
@@ -100,17 +102,18 @@ class Upload:
                 f"{self._repo} already holds something else ({some_of(foreign)}). Push to "
                 "another repo or --branch, or replace it with `shardprep push --force`."
             )
-        files = [CommitOperationAdd(n, path) for n, path in paths.items() if n not in ours]
+        new = {name: file for name, file in wanted.items() if name not in ours}
+        files = [CommitOperationAdd(n, file.path or as_stream(file)) for n, file in new.items()]
         self._upload(files)
         if foreign:  # in one commit, so that what is there stays loadable until then
-            self._commit("Replace the shards", files, set(foreign) - paths.keys())
-            self._require_arrival(paths)
+            self._commit("Replace the shards", files, set(foreign) - wanted.keys())
+            self._require_arrival(wanted)
         else:
             last = [file for file in files if file.path_in_repo in (MANIFEST, CARD)]
             first = [file for file in files if file.path_in_repo not in (MANIFEST, CARD)]
             for start in range(0, len(first), _FILES_PER_COMMIT):
                 self._commit("Add the shards", first[start : start + _FILES_PER_COMMIT])
-            self._require_arrival({n: p for n, p in paths.items() if n not in (MANIFEST, CARD)})
+            self._require_arrival({n: p for n, p in wanted.items() if n not in (MANIFEST, CARD)})
             self._commit("Add the manifest", last)
 
     def _note_visibility(self, public: bool, url: str) -> None:
@@ -183,9 +186,9 @@ class Upload:
 
         self._call(commit)
 
-    def _require_arrival(self, paths: dict[str, Path]) -> None:
+    def _require_arrival(self, wanted: dict[str, File]) -> None:
         arrived = {name: file.size for name, file in self._call(self._files).items()}
-        if missing := [n for n, path in paths.items() if arrived.get(n) != path.stat().st_size]:
+        if missing := [name for name, file in wanted.items() if arrived.get(name) != file.size]:
             raise ShardprepError(f"The Hub did not keep {some_of(missing)}. Push again.")
 
     def _call(self, request: Callable[[], T]) -> T:

@@ -1,7 +1,6 @@
 """The files of a Hub repo, with their sizes and hashes."""
 
 import hashlib
-from pathlib import Path
 from urllib.parse import quote
 
 from huggingface_hub import constants
@@ -9,6 +8,8 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
 from shardprep.base.json_files import is_count
+from shardprep.storage.files import File
+from shardprep.storage.stream import as_stream
 
 
 def list_files(
@@ -37,10 +38,9 @@ def list_files(
     return {file.path: file for file in files}
 
 
-def same_contents(file: RepoFile, path: Path) -> bool:
-    if file.size != path.stat().st_size:
+def same_contents(file: RepoFile, ours: File) -> bool:
+    if file.size != ours.size:
         return False
     git_blob = hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
-    with path.open("rb") as local:
-        digest = hashlib.file_digest(local, "sha256" if file.lfs else lambda: git_blob)
+    digest = hashlib.file_digest(as_stream(ours), "sha256" if file.lfs else lambda: git_blob)
     return digest.hexdigest() == (file.lfs.sha256 if file.lfs else file.blob_id)

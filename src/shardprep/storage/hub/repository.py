@@ -106,7 +106,7 @@ class HubRepository(Location):
         for again in (False, True):
             with self._explaining():
                 path = self._download_at(name, self._commit, again)
-            if not (listed and listed.lfs) or same_contents(listed, path):
+            if not (listed and listed.lfs) or same_contents(listed, LocalFile(path)):
                 return path
         for damaged in (path.resolve(), path):
             damaged.unlink(missing_ok=True)
