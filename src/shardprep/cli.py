@@ -97,9 +97,11 @@ def plan(as_json: bool, **options: Any) -> None:
 )
 @click.option("--download", is_flag=True, help="Keep Hub weights in the cache; don't stream them.")
 @click.option("--push", metavar="REPO", help="Then upload to this Hub repo, private if it is new.")
+@click.option("--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster.")
 @_force
 @_config
-def split(**options: Any) -> None:
+@_json
+def split(as_json: bool, **options: Any) -> None:
     """Cut a model into one folder of shards for each rank.
 
     If it is interrupted, the same command resumes.

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from shardprep.base.dtypes import parse_dtype
@@ -24,10 +26,18 @@ from shardprep.shards.manifest import Manifest
 from shardprep.shards.parsing import read_manifest
 from shardprep.shards.side_files import has_tokenizer
 from shardprep.storage.addresses import StrPath
+from shardprep.storage.destination import Destination
 from shardprep.storage.location import Location
 from shardprep.storage.opening import open_destination, open_location
-from shardprep.write.folder import write_folder
+from shardprep.write.folder import Cluster, write_folder
 from shardprep.write.job import Job
+
+
+@dataclass(frozen=True)
+class _Split(Job):
+    sources: list[Location]  # the model first
+    destination: Destination
+    history: History
 
 
 @explaining_os_errors()
@@ -48,12 +58,47 @@ def split(
     push: str | None = None,
     force: bool = False,
     config: StrPath | None = None,
-) -> Path:
-    """Cut a model for `tp` ranks and return the shard folder.
+    ray: str | None = None,
+) -> Path | str:
+    """Cut a model for `tp` ranks and return the shard folder: a Path, or a bucket's URL.
 
     `model` is a Hub id, a checkpoint folder or a shard folder. Run again, an interrupted split
     resumes. The other arguments are the options of `shardprep split`.
     """
+    options = dtype, max_part_size, quantize, adapter, tokenizer, layout, format, download, force
+    prepare = partial(_prepare, model, tp, output, config, *options)
+    job = prepare(revision)
+    if push is not None:
+        from shardprep.publish.upload import Upload
+
+        Upload(push).check(job.history.origin, job.history.licence)
+    cluster = None if ray is None else Cluster(ray, partial(prepare, job.sources[0].pinned))
+    if not write_folder(job, job.destination, job.sources, force, "Splitting", cluster):
+        say(f"{job.destination.label} already holds these shards.")
+    if push is not None:
+        from shardprep.commands.push import push as push_folder
+
+        say(f"Pushed to {push_folder(job.destination.address, push)}")
+    return job.destination.address
+
+
+def _prepare(
+    model: StrPath,
+    tp: int,
+    output: StrPath | None,
+    config: StrPath | None,
+    dtype: str | None,
+    max_part_size: int | str,
+    quantize: str | None,
+    adapter: StrPath | Sequence[StrPath] | None,
+    tokenizer: StrPath | None,
+    layout: str,
+    format: str,
+    download: bool,
+    force: bool,
+    revision: str | None,
+) -> _Split:
+    """Writes nothing. Each of Ray's workers calls it too, with the commit as the revision."""
     check_tp(tp)
     check_quantize(quantize)
     chosen, part_size = choose_layout(layout, format), parse_size(max_part_size, "--max-part-size")
@@ -80,11 +125,6 @@ def split(
         say(f"Warning: {location.label} has no tokenizer. To include one, add --tokenizer MODEL.")
 
     history = history.then(Step(cast_to, quantize, tuple(one.origin for one in trained)))
-    if push is not None:
-        from shardprep.publish.upload import Upload
-
-        Upload(push).check(history.origin, history.licence)
-
     draft = Manifest(
         plan,
         chosen,
@@ -95,7 +135,7 @@ def split(
         history,
         contents.least_format,
     )
-    job = Job(
+    return _Split(
         plan,
         chosen,
         list(contents.tensors.values()),
@@ -104,16 +144,10 @@ def split(
         settings=json.dumps([location.origin.commit, [adapter.config for adapter in adapters]]),
         closing_name=MANIFEST,
         closing=draft.completed,
+        sources=[*parts_of(location), words or location, *trained],
+        destination=destination,
+        history=history,
     )
-    if not write_folder(
-        job, destination, [*parts_of(location), words or location, *trained], force, "Splitting"
-    ):
-        say(f"{destination.label} already holds these shards.")
-    if push is not None:
-        from shardprep.commands.push import push as push_folder
-
-        say(f"Pushed to {push_folder(destination.label, push)}")
-    return Path(destination.label)
 
 
 def _tokenizer_source(address: StrPath | None, adapters: list[Location]) -> Location | None:

@@ -1,9 +1,12 @@
 """Writes a whole folder: each part gives a receipt, and `commit` makes the folder whole."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from shardprep.base.errors import ShardprepError
+from shardprep.base.extras import needing_extra
 from shardprep.base.messages import Advance, byte_progress, say
 from shardprep.shards.manifest import Receipt
 from shardprep.storage.destination import Destination, Editable
@@ -14,6 +17,14 @@ from shardprep.write.part import write_part
 from shardprep.write.takeover import close_up, is_done, take_over
 from shardprep.write.whole_part import kept_receipt, write_whole_part
 
+# Writes those parts, and gives each one's receipt.
+_Writer = Callable[[Job, Destination, Sequence[int], Advance], list[Receipt]]
+
+
+class Cluster(NamedTuple):
+    address: str  # as Ray takes it
+    rebuild: Callable[[], Job]  # a module's function with plain arguments, for the workers
+
 
 def write_folder(
     job: Job,
@@ -21,6 +32,7 @@ def write_folder(
     sources: Iterable[Location],
     force: bool,
     action: str,
+    cluster: Cluster | None = None,
 ) -> bool:
     """False if the destination holds the job's result already."""
     for source in filter(destination.encloses, sources):
@@ -28,7 +40,7 @@ def write_folder(
             f"{destination.label} is, or contains, the source {source.label}, which shardprep "
             "never changes. Choose another --output."
         )
-    with destination.held():
+    with _writer(cluster) as write, destination.held():
         if not force and is_done(job, destination):
             return False
         parts, receipts = range(len(job.plan.parts)), {}
@@ -38,7 +50,7 @@ def write_folder(
         left = [index for index in parts if index not in receipts]
         with byte_progress(action, sum(map(job.part_bytes, parts))) as advance:
             advance(sum(map(job.part_bytes, receipts)))
-            receipts.update(zip(left, _write_here(job, destination, left, advance), strict=True))
+            receipts.update(zip(left, write(job, destination, left, advance), strict=True))
         commit(job, destination, [receipts[index] for index in parts])
     return True
 
@@ -58,6 +70,24 @@ def commit(job: Job, destination: Destination, receipts: Sequence[Receipt]) -> N
     require_claim(destination, job.claim)
     destination.put(job.closing_name, closing)
     close_up(job, destination)
+
+
+@contextmanager
+def _writer(cluster: Cluster | None) -> Iterator[_Writer]:
+    if cluster is None:
+        yield _write_here
+        return
+    with needing_extra("ray"):
+        from shardprep.write.cluster import connected, write_parts
+
+    def write_there(
+        job: Job, destination: Destination, parts: Sequence[int], advance: Advance
+    ) -> list[Receipt]:
+        write_parts(cluster.rebuild, job, destination, parts, advance)
+        return _kept_receipts(job, destination, parts)
+
+    with connected(cluster.address):
+        yield write_there
 
 
 def _write_here(
