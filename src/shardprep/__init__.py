@@ -11,6 +11,7 @@ from shardprep.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from shardprep.commands.generate import generate
+    from shardprep.commands.info import info
     from shardprep.commands.merge import merge
     from shardprep.commands.plan import plan
     from shardprep.commands.push import push
@@ -23,6 +24,7 @@ __all__ = [
     "Shards",
     "__version__",
     "generate",
+    "info",
     "load",
     "merge",
     "plan",

@@ -45,7 +45,12 @@ _part_size = click.option(
     help="The size of one file, unless a single layer is larger.",
 )
 _force = click.option("--force", is_flag=True, help="Replace what shardprep wrote there before.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print the result or error as JSON.")
 _POSITIVE = click.IntRange(min=1)
+
+
+def _as_json(document: object) -> str:
+    return json.dumps(document, indent=2)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -70,7 +75,7 @@ def plan(as_json: bool, **options: Any) -> None:
     from shardprep.commands.reports import plan_table
 
     report = shardprep.plan(**options)
-    click.echo(json.dumps(report, indent=2) if as_json else plan_table(report))
+    click.echo(_as_json(report) if as_json else plan_table(report))
 
 
 @commands.command()
@@ -110,7 +115,20 @@ def split(as_json: bool, **options: Any) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from shardprep.commands.reports import split_summary
 
-    click.echo(split_summary(shardprep.split(**options)))
+    shards = shardprep.split(**options)
+    click.echo(_as_json(shardprep.info(shards)) if as_json else split_summary(shards))
+
+
+@commands.command()
+@click.argument("shards")
+@_revision
+@_json
+def info(as_json: bool, **options: Any) -> None:
+    """Show what SHARDS hold, and how to load them."""
+    from shardprep.commands.info import info_text
+
+    report = shardprep.info(**options)
+    click.echo(_as_json(report) if as_json else info_text(report))
 
 
 @commands.command()
@@ -124,11 +142,14 @@ def split(as_json: bool, **options: Any) -> None:
 )
 @_revision
 @_config
-def verify(**options: Any) -> None:
+@_json
+def verify(as_json: bool, **options: Any) -> None:
     """Check every file and checksum in SHARDS."""
     shardprep.verify(**options)
     matches = f" and hold the values of {options['source']}" if options["source"] else ""
-    click.echo(f"The shards in {options['shards']} are intact{matches}.")
+    text = f"The shards in {options['shards']} are intact{matches}."
+    checked = {key: options[key] or None for key in ("shards", "source", "ranks")}
+    click.echo(_as_json(checked | {"intact": True}) if as_json else text)
 
 
 @commands.command()
@@ -139,9 +160,12 @@ def verify(**options: Any) -> None:
 @_revision
 @click.option("--force", is_flag=True, help="Replace shards or an unfinished merge in the folder.")
 @_config
-def merge(**options: Any) -> None:
+@_json
+def merge(as_json: bool, **options: Any) -> None:
     """Turn SHARDS, or a ZeRO or torch distributed checkpoint, into an ordinary one."""
-    click.echo(f"Wrote {shardprep.merge(**options)}, which from_pretrained loads.")
+    output = str(shardprep.merge(**options))
+    text = f"Wrote {output}: an ordinary checkpoint, which from_pretrained loads from a disk."
+    click.echo(_as_json({"output": output}) if as_json else text)
 
 
 @commands.command()
@@ -150,12 +174,14 @@ def merge(**options: Any) -> None:
 @click.option("--public", is_flag=True, help="If the repo is new, make it public.")
 @click.option("--branch", metavar="NAME", help="Push to this branch, such as one for each tp.")
 @click.option("--force", is_flag=True, help="Replace whatever else the branch holds.")
-def push(**options: Any) -> None:
+@_json
+def push(as_json: bool, **options: Any) -> None:
     """Verify SHARDS and upload them to REPO on the Hub.
 
     If it is interrupted, the same command resumes.
     """
-    click.echo(shardprep.push(**options))
+    url = shardprep.push(**options)
+    click.echo(_as_json({"url": url}) if as_json else url)
 
 
 @commands.command()
@@ -191,10 +217,13 @@ def main() -> None:
         sys.exit(commands(prog_name="shardprep", standalone_mode=False))
     except click.ClickException as error:
         error.show()
-        sys.exit(error.exit_code)
+        problem, status = error.format_message(), error.exit_code
     except click.Abort:
-        click.echo("Interrupted. Run the same command again to continue.", err=True)
-        sys.exit(130)
+        problem, status = "Interrupted. Run the same command again to continue.", 130
+        click.echo(problem, err=True)
     except ShardprepError as error:
         click.echo(f"Error: {error}", err=True)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        problem, status = str(error), 2 if isinstance(error, UsageError) else 1
+    if "--json" in sys.argv:  # also when the other options could not be parsed
+        click.echo(_as_json({"error": problem}))
+    sys.exit(status)

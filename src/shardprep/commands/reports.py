@@ -1,22 +1,24 @@
 """What the commands print."""
 
 import textwrap
-from pathlib import Path
 
 from shardprep.base.dtypes import NAMES
 from shardprep.base.errors import printable
+from shardprep.base.file_names import MANIFEST
 from shardprep.base.sizes import format_size
+from shardprep.commands.info import usage_of
 from shardprep.commands.plan import Report, TensorKind
 from shardprep.shards.parsing import read_manifest
-from shardprep.storage.local.folder import Folder
+from shardprep.storage.addresses import StrPath
+from shardprep.storage.opening import open_location
 
 _NOTABLE_SHARE = 0.005  # of the weights
 
 
-def split_summary(folder: Path) -> str:
-    manifest = read_manifest(Folder(folder))
+def split_summary(folder: StrPath) -> str:
+    manifest = read_manifest(location := open_location(folder, (MANIFEST,)))
     plan, shares = manifest.plan, manifest.plan.rank_bytes()
-    usage = manifest.layout.usage(plan.tp, manifest.dtype, str(folder))
+    usage = usage_of(manifest, location)
     precision = _precision(NAMES[manifest.dtype], manifest.encoding_names)
     lines = [
         f"{folder}: tp={plan.tp}, {precision}, "

@@ -1,0 +1,102 @@
+"""`shardprep info`."""
+
+import textwrap
+from typing import TypedDict
+
+from shardprep.base.dtypes import NAMES
+from shardprep.base.errors import ShardprepError, explaining_os_errors, printable
+from shardprep.base.file_names import MANIFEST
+from shardprep.base.sizes import format_size
+from shardprep.layouts.layout import Usage
+from shardprep.shards.manifest import Manifest
+from shardprep.shards.parsing import read_manifest
+from shardprep.storage.addresses import StrPath
+from shardprep.storage.location import Location, Origin
+from shardprep.storage.opening import open_location
+
+
+class Model(TypedDict):
+    name: str
+    commit: str | None  # for a model on the Hub
+
+
+class Info(TypedDict):
+    shards: str
+    source: Model
+    adapters: list[Model]  # merged in this order
+    licence: dict[str, str]
+    tp: int
+    layout: str
+    dtype: str
+    quantize: str | None
+    encodings: list[str]
+    rank_bytes: list[int]  # each rank's weights
+    disk_bytes: int  # every file but the manifest
+    parts: int  # files for each rank
+    format: int
+    launch: str  # what to do with the script
+    script: str
+
+
+@explaining_os_errors()
+def info(shards: StrPath, *, revision: str | None = None) -> Info:
+    """Describe a shard folder from its manifest alone. Returns what `--json` prints."""
+    folder = open_location(shards, (MANIFEST,), revision)
+    manifest = read_manifest(folder)
+    plan, history, usage = manifest.plan, manifest.history, usage_of(manifest, folder, revision)
+    return Info(
+        shards=folder.label,
+        source=_model(history.origin),
+        adapters=list(map(_model, history.adapters)),
+        licence=history.licence,
+        tp=plan.tp,
+        layout=manifest.layout.name,
+        dtype=NAMES[manifest.dtype],
+        quantize=manifest.quantize,
+        encodings=manifest.encoding_names,
+        rank_bytes=plan.rank_bytes(),
+        disk_bytes=sum(record.size for record in manifest.files.values()),
+        parts=len(plan.parts),
+        format=manifest.format,
+        launch=usage.launch,
+        script=usage.script,
+    )
+
+
+def usage_of(manifest: Manifest, folder: Location, revision: str | None = None) -> Usage:
+    layout, tp, dtype = manifest.layout, manifest.plan.tp, manifest.dtype
+    if not folder.opens_elsewhere:
+        try:
+            layout.check_loadable(folder.label)
+        except ShardprepError:  # its own loader wants a disk
+            usage = layout.usage(tp, dtype, copy := f"./{folder.origin.name}")
+            return usage._replace(launch=f"Copy {folder.label} to {copy}. {usage.launch}")
+    return layout.usage(tp, dtype, folder.label, bool(folder.pinned), revision)
+
+
+def info_text(report: Info) -> str:
+    sizes = list(map(format_size, report["rank_bytes"]))
+    facts = {
+        "Shards": report["shards"],
+        "Source": _named(report["source"]),
+        "Adapters": ", then ".join(map(_named, report["adapters"])),
+        "Licence": ", ".join(report["licence"].values()),
+        "tp": str(report["tp"]),
+        "Layout": report["layout"],
+        "dtype": report["dtype"],
+        "Encodings": ", ".join(report["encodings"]),
+        "Ranks": f"{sizes[0]} each" if len(set(sizes)) == 1 else ", ".join(sizes),
+        "Files": f"{format_size(report['disk_bytes'])} in all, {report['parts']} for each rank",
+        "Format": str(report["format"]),
+    }
+    lines = [f"{label:11}{' '.join(text.splitlines())}" for label, text in facts.items() if text]
+    script = textwrap.indent(report["script"].rstrip(), "    ")
+    return printable("\n".join([*lines, "", report["launch"], "", script]))
+
+
+def _model(origin: Origin) -> Model:
+    return Model(name=origin.name, commit=origin.commit)
+
+
+def _named(model: Model) -> str:
+    return model["name"] + (f" at commit {model['commit']}" if model["commit"] else "")
