@@ -113,8 +113,10 @@ def split(as_json: bool, **options: Any) -> None:
     """
     # Before numpy loads: under our threads, BLAS's own only compete for the cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from shardprep.base.heap import limit_heaps
     from shardprep.commands.reports import split_summary
 
+    limit_heaps(4)  # or the threads of each part would start new ones
     shards = shardprep.split(**options)
     click.echo(_as_json(shardprep.info(shards)) if as_json else split_summary(shards))
 
