@@ -10,6 +10,7 @@ from shardprep.base.json_files import dump_object
 from shardprep.base.messages import say
 from shardprep.base.sizes import parse_size
 from shardprep.checkpoints.side_files import read_side_files
+from shardprep.checkpoints.training import find_saves
 from shardprep.checkpoints.with_config import parts_of
 from shardprep.geometry.plan import make_plan
 from shardprep.layouts.merged import INDEX, MERGED
@@ -40,7 +41,8 @@ def merge(
     part_size, destination = parse_size(max_part_size, "--max-part-size"), open_destination(output)
     source = open_model(shards, revision, config=config, marker=MANIFEST)
     cast_to = None if dtype is None else parse_dtype(dtype)
-    found = (read_shards if source.has(MANIFEST) else read_source)(source, keep=cast_to is None)
+    is_shards = source.has(MANIFEST) or not (source.has("config.json") or find_saves(source))
+    found = (read_shards if is_shards else read_source)(source, keep=cast_to is None)
     cast_to = found.dtype_for(cast_to)
     for note in found.notes:
         say(note)
