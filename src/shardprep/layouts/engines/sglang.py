@@ -45,7 +45,7 @@ _MODELS = {
     "gpt_oss": Model(
         "GptOssForCausalLM", tied_as=None, renames=_GPT_OSS, transposed=r"experts\.\w+_proj$"
     ),
-    "granite": Model("GraniteForCausalLM", unproved=_MLP_BIAS),
+    "granite": Model("GraniteForCausalLM", unproved=rf"{_MLP_BIAS}|o_proj\.bias"),
     "llama": Model("LlamaForCausalLM", unproved=_MLP_BIAS),
     "ministral3": Model("Ministral3ForCausalLM"),
     "mistral": Model("MistralForCausalLM"),
