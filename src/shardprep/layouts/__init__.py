@@ -5,11 +5,13 @@ from importlib.util import find_spec
 
 from shardprep.base.errors import UsageError, missing_extra
 from shardprep.layouts.deepspeed import DEFAULT
+from shardprep.layouts.engines.sglang import SGLANG
+from shardprep.layouts.engines.vllm import VLLM
 from shardprep.layouts.kernel import KERNEL, KERNEL_PT
 from shardprep.layouts.layout import ShardLayout
 from shardprep.layouts.merged import MERGED
 
-SHARD_LAYOUTS = {layout.name: layout for layout in (DEFAULT, KERNEL, KERNEL_PT)}
+SHARD_LAYOUTS = {layout.name: layout for layout in (DEFAULT, KERNEL, KERNEL_PT, VLLM, SGLANG)}
 
 
 def choose_layout(layout: str, format: str) -> ShardLayout:
