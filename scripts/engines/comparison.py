@@ -1,0 +1,102 @@
+"""Compares what an engine's two loaders build, rank by rank. Runs in the engine's environment.
+
+The engine is imported once, and its ranks are forked from that process.
+"""
+
+import json
+import multiprocessing
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+
+def main(join, load, placeholders=()):
+    """`join(rank, tp, address, arguments)` starts a rank, and `load(arguments)` builds its model.
+
+    Tensors whose names end in one of `placeholders` may differ in value.
+    """
+    cases, failed = json.loads(Path(sys.argv[1]).read_text()), False
+    for tp in sorted({case["tp"] for case in cases}):
+        own = [case for case in cases if case["tp"] == tp]
+        failed |= not in_ranks(tp, _check_all, own, join, load, placeholders)
+    sys.exit(failed)
+
+
+def in_ranks(tp, function, *arguments):
+    """Whether every rank succeeded. One that fails ends the others, which might wait for it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        ranks = [
+            multiprocessing.get_context("fork").Process(
+                target=function, args=(rank, tp, f"file://{scratch}/store", *arguments)
+            )
+            for rank in range(tp)
+        ]
+        for rank in ranks:
+            rank.start()
+        while alive := [rank for rank in ranks if rank.is_alive()]:
+            wait([rank.sentinel for rank in alive])
+            if any(rank.exitcode for rank in ranks):
+                for rank in alive:
+                    rank.kill()
+        return not any(rank.exitcode for rank in ranks)
+
+
+def _check_all(rank, tp, address, cases, join, load, placeholders):
+    join(rank, tp, address, cases[0]["sharded"])
+    failed = False
+    for case in cases:
+        try:
+            expected, found = (tensors_of(load(case[key])) for key in ("original", "sharded"))
+            problems = [*_differences(expected, found, placeholders), *_misfits(case, rank, found)]
+        except Exception:
+            found, problems = {}, [traceback.format_exc(limit=-1)[:800].strip()]
+        by_rank = [None] * tp
+        torch.distributed.all_gather_object(by_rank, problems)
+        problems = list(dict.fromkeys(problem for own in by_rank for problem in own))
+        if "must_differ" in case:  # a control, which shows that the comparison can fail
+            is_right = bool(problems) and all(case["must_differ"] in p for p in problems)
+            verdict = "differs, as it must"
+        else:
+            is_right, verdict = not problems, f"the same bits in {len(found)} tensors"
+        failed |= not is_right
+        if rank == 0:
+            verdict = verdict if is_right else "\n    ".join(["WRONG", *problems[:6]])
+            print(f"  {case['name']}, tp={tp}: {verdict}", flush=True)
+    torch.distributed.barrier()
+    sys.exit(failed and rank == 0)
+
+
+def tensors_of(model):
+    """Also those outside the state dict, which a default loader may derive from the weights."""
+    tensors = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, value in (module._parameters | module._buffers | vars(module)).items():
+            if isinstance(value, torch.Tensor):
+                tensors[f"{prefix}.{name}".lstrip(".")] = value.data
+    return tensors
+
+
+def _differences(expected, found, placeholders):
+    yield from (f"only one has {name}" for name in sorted(expected.keys() ^ found.keys()))
+    for name in sorted(expected.keys() & found.keys()):
+        if not name.endswith(placeholders) and _bits(expected[name]) != _bits(found[name]):
+            yield f"{name} differs"
+
+
+def _bits(tensor):
+    data = tensor.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    return tensor.dtype, tensor.shape, data
+
+
+def _misfits(case, rank, found):
+    """The engines only warn of these, and leave the rest of the tensor as it was."""
+    for path in Path(case["folder"]).glob(f"model-rank-{rank}-part-*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                if (shape := file.get_slice(name).get_shape()) != list(found[name].shape):
+                    yield f"{name} is stored as {shape}, not {list(found[name].shape)}"

@@ -1,0 +1,71 @@
+"""vLLM's loaders, stopped before its kernels repack the weights. Runs in vLLM's environment."""
+
+import sys
+from unittest import mock
+
+import torch
+from vllm import ModelRegistry, distributed
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from engines import comparison
+
+ON_THE_CPU = ("--enforce-eager", "--moe-backend", "auto")
+PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
+
+# Newer releases insist here on triton-cpu, which is not on PyPI, and which no loader uses.
+CpuPlatform.check_and_update_config = staticmethod(
+    mock.patch("vllm.triton_utils.HAS_TRITON", True)(CpuPlatform.check_and_update_config)
+)
+# No layer is built without a kernel that could run it, and this one wants a processor with AMX.
+CPUFp8BlockScaledMMKernel.is_supported = lambda *_: (True, None)
+
+# Scales for a KV cache that has none. 0.31 starts them at 1 and later releases at -1, which they
+# then replace with 1.
+PLACEHOLDERS = (".q_scale",)
+
+
+class _InThisProcess(dict):
+    """vLLM would start an interpreter to inspect each class, unless it is registered loaded."""
+
+    def __getitem__(self, name):
+        if hasattr(lazy := super().__getitem__(name), "module_name"):
+            ModelRegistry.register_model(name, lazy.load_model_cls())
+        return super().__getitem__(name)
+
+
+def config_of(arguments):
+    options = PARSER.parse_args(["--model", *arguments, *ON_THE_CPU, "--skip-tokenizer-init"])
+    return EngineArgs.from_cli_args(options).create_engine_config()
+
+
+def join(rank, tp, address, arguments):
+    config = config_of(arguments)
+    config.model_config = None  # for a dense one, it would make no group for experts
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(tp, rank, address, rank, "gloo")
+        distributed.ensure_model_parallel_initialized(tp, 1)
+
+
+def load(arguments):
+    config = config_of(arguments)
+    tp = distributed.get_tensor_model_parallel_world_size()
+    assert config.parallel_config.tensor_parallel_size == tp
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        with torch.device("cpu"):
+            model = initialize_model(config)
+        get_model_loader(config.load_config).load_weights(model, config.model_config)
+    return model
+
+
+if __name__ == "__main__":
+    ModelRegistry.models = _InThisProcess(ModelRegistry.models)
+    # Gemma 3's class imports it, and it imports torchvision.
+    sys.modules["transformers.models.gemma3.image_processing_gemma3"] = mock.MagicMock()
+    comparison.main(join, load, PLACEHOLDERS)
