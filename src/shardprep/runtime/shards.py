@@ -85,6 +85,8 @@ class Shards:
 
     def empty_model(self) -> Any:
         """This rank's transformers model with no weights yet, for `deepspeed.init_inference`."""
+        with self._world.together():
+            self._files.fetch_parts()
         return self._build_model(None)
 
     def tokenizer(self, **options: Any) -> Any:
