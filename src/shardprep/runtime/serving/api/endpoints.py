@@ -1,0 +1,182 @@
+"""What differs between /v1/completions and /v1/chat/completions."""
+
+import codecs
+import secrets
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from itertools import count
+from typing import Any, ClassVar, Generic
+
+from shardprep.runtime.serving.api.choices import Choice, Delta
+from shardprep.runtime.serving.api.errors import ApiError
+from shardprep.runtime.serving.api.parsing import Call, Parser, Reasoning
+from shardprep.runtime.serving.api.prompts import Prompt, Prompter, past_the_context
+from shardprep.runtime.serving.api.requests import ChatRequest, CompletionRequest, R, parse
+from shardprep.runtime.serving.api.text import Detokenizer, Spelling, Stops
+from shardprep.runtime.serving.wire import Job, Ready, Token
+
+_JOB_IDS = count()
+_COMPLETION_TOKENS = 16  # OpenAI's default
+
+
+class Endpoint(ABC, Generic[R]):
+    """One request to it."""
+
+    kind: type[R]
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: bytes, model: Ready, prompter: Prompter, spelling: Spelling) -> None:
+        self.request = parse(body, self.kind, model.defaults)
+        self._model, self._prompter, self._spelling = model, prompter, spelling
+        if max(self.request.logit_bias, default=0) >= model.vocabulary:
+            raise ApiError(f"`logit_bias` takes tokens below {model.vocabulary}.", "logit_bias")
+
+    @abstractmethod
+    def count_choices(self) -> int: ...
+
+    @abstractmethod
+    def make_choices(self) -> list[Choice]:
+        """Slow, since it tokenizes."""
+
+    @abstractmethod
+    def render(self, delta: Delta) -> dict[str, Any]:
+        """As an item of `choices`. Called with each choice's deltas in order, or their sum."""
+
+    def _job(self, prompt: Prompt, choice: int, asked: int | None, default: int, param: str) -> Job:
+        model, length = self._model, len(prompt.tokens)
+        room = model.context - (0 if model.is_encoder_decoder else length)
+        if (least := 1 if asked is None else asked) > room:
+            what = f"The prompt's {length} tokens and the answer's {least} make {length + least}"
+            raise past_the_context(what, model, param)
+        tokens = min(default, room) if asked is None else max(asked, 1)
+        ends = [] if self.request.ignore_eos else list(model.end_tokens)
+        sampling = self.request.sampling(choice)
+        return Job(next(_JOB_IDS), prompt.tokens, tokens, sampling, ends, media=prompt.media)
+
+
+class Completions(Endpoint[CompletionRequest]):
+    kind, id_prefix = CompletionRequest, "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def count_choices(self) -> int:
+        return len(self.request.prompts()) * self.request.n
+
+    def make_choices(self) -> list[Choice]:
+        request, model, choices = self.request, self._model, list[Choice]()
+        if request.echo and model.is_encoder_decoder:
+            raise ApiError("`echo` is not supported for a model with an encoder.", "echo")
+        for given in request.prompts():
+            prompt = self._prompter.plain(given, model)
+            before = [] if model.is_encoder_decoder else prompt.tokens[-8:]
+            for number in range(request.n):
+                job = self._job(prompt, number, request.max_tokens, _COMPLETION_TOKENS, "prompt")
+                job.top_logprobs = request.logprobs
+                job.scores_prompt = request.echo and request.logprobs is not None
+                text = Detokenizer(self._prompter.tokenizer, before, keeps_special=False)
+                choice = Choice(len(choices), job, prompt, text, Stops(request.stops))
+                choice.echoes, choice.only_echoes = request.echo, request.max_tokens == 0
+                choices.append(choice)
+        self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
+        return choices
+
+    def render(self, delta: Delta) -> dict[str, Any]:
+        text = "".join(map(str, delta.pieces))
+        logprobs = None if self.request.logprobs is None else self._logprobs(delta, text)
+        details = {"logprobs": logprobs, "finish_reason": delta.finish}
+        return {"index": delta.index, "text": text, **details}
+
+    def _logprobs(self, delta: Delta, text: str) -> dict[str, list[Any]]:
+        spelling, is_first = self._spelling, delta.index not in self._offsets
+        offsets, tokens = self._offsets[delta.index], delta.tokens
+        shown = [b"" if t.id in spelling.special else spelling.bytes_of(t.id) for t in tokens]
+        logprobs: dict[str, list[Any]] = {
+            "tokens": [spelling.text_of(token.id) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": list(map(self._alternatives, tokens)),
+            "text_offset": offsets.of(shown, text),
+        }
+        if is_first and self.request.echo:  # nothing predicts the first token
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return logprobs
+
+    def _alternatives(self, token: Token) -> dict[str, float]:
+        by_text: dict[str, float] = {}
+        for other, logprob in [*token.top, (token.id, token.logprob)]:
+            by_text.setdefault(self._spelling.text_of(other), logprob)
+        return by_text
+
+
+class _Offsets:
+    """Where each token starts in a choice's text, in characters."""
+
+    def __init__(self) -> None:
+        self._decoder, self._length = codecs.getincrementaldecoder("utf-8")("replace"), 0
+
+    def of(self, tokens: list[bytes], text: str) -> list[int]:
+        offsets = []
+        for data in tokens:
+            offsets.append(self._length)
+            if not self._length and text[:1].strip():  # some tokenizers start with a space
+                data = data.removeprefix(b" ")
+            self._length += len(self._decoder.decode(data))
+        return offsets
+
+
+class Chat(Endpoint[ChatRequest]):
+    kind, id_prefix = ChatRequest, "chatcmpl"
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def count_choices(self) -> int:
+        return self.request.n
+
+    def make_choices(self) -> list[Choice]:
+        request, prompter, choices = self.request, self._prompter, []
+        prompt, template = prompter.chat(request, self._model), prompter.response_template
+        asked = request.max_completion_tokens or request.max_tokens
+        for number in range(request.n):
+            job = self._job(prompt, number, asked, self._model.context, "messages")
+            job.top_logprobs = request.top_logprobs if request.logprobs else None
+            # A turn ends with the tokenizer's token, which the model's settings may leave out.
+            if (end := prompter.tokenizer.eos_token_id) is not None and not request.ignore_eos:
+                job.end_tokens.append(end)
+            parser = Parser(template, prompt.text, request.offered_tools()) if template else None
+            text = Detokenizer(prompter.tokenizer, [], keeps_special=bool(parser))
+            choice = Choice(number, job, prompt, text, Stops(request.stops), parser)
+            choice.one_call = not request.parallel_tool_calls
+            choices.append(choice)
+        self._calls = Counter[int]()  # so far, of each choice that has begun
+        return choices
+
+    def render(self, delta: Delta) -> dict[str, Any]:
+        message: dict[str, Any] = {} if delta.index in self._calls else {"role": "assistant"}
+        calls = [piece for piece in delta.pieces if isinstance(piece, Call)]
+        content = "".join(piece for piece in delta.pieces if isinstance(piece, str))
+        message["content"] = content or (None if calls else "")
+        if reasoning := [piece.text for piece in delta.pieces if isinstance(piece, Reasoning)]:
+            message["reasoning_content"] = "".join(reasoning)
+        if calls:
+            message["tool_calls"] = [
+                {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": vars(call)}
+                | ({"index": index} if self.request.stream else {})
+                for index, call in enumerate(calls, self._calls[delta.index])
+            ]
+        self._calls[delta.index] += len(calls)
+        return {
+            "index": delta.index,
+            "delta" if self.request.stream else "message": message,
+            "logprobs": self._logprobs(delta.tokens) if self.request.logprobs else None,
+            "finish_reason": delta.finish,
+        }
+
+    def _logprobs(self, tokens: list[Token]) -> dict[str, Any]:
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            text, data = self._spelling.text_of(token), self._spelling.bytes_of(token)
+            return {"token": text, "logprob": logprob, "bytes": list(data)}
+
+        content = [
+            entry(token.id, token.logprob) | {"top_logprobs": [entry(*top) for top in token.top]}
+            for token in tokens
+        ]
+        return {"content": content, "refusal": None}

@@ -1,0 +1,162 @@
+"""From a request's text to the model's tokens."""
+
+import inspect
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+import safetensors.torch
+import torch
+import transformers
+
+from shardprep.base.errors import ShardprepError
+from shardprep.checkpoints.checkpoint import read_config
+from shardprep.runtime.processor import load_processor
+from shardprep.runtime.serving.api.errors import ApiError
+from shardprep.runtime.serving.api.images import decode_images
+from shardprep.runtime.serving.api.parsing import response_template
+from shardprep.runtime.serving.api.requests import ChatRequest, Image, Message, Text
+from shardprep.runtime.serving.wire import Ready
+from shardprep.storage.local.folder import Folder
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    text: str
+    media: bytes = b""
+
+
+class Prompter:
+    """Its methods may take a while, and are called in threads."""
+
+    def __init__(self, folder: Folder) -> None:
+        try:
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                folder.path, trust_remote_code=False
+            )
+            self.tokenizer("a")  # the first call sets it up, which two threads can't do at once
+        except Exception as error:  # its loaders raise every kind
+            raise ShardprepError(
+                f"The stored tokenizer does not load: {error!s:.300}. Split again with "
+                "--tokenizer MODEL --force, naming the model's own."
+            ) from error
+        config = read_config(folder)
+        self.response_template = response_template(self.tokenizer, config["model_type"])
+        self._processor: Any = None
+        self._why_no_images = "This model takes only text."
+        if config.get("vision_config") is not None:
+            try:
+                self._processor = load_processor(folder, {})
+            except ShardprepError as error:
+                self._why_no_images = str(error).replace(folder.label, "the model")
+        self._template = getattr(self._processor, "chat_template", None)
+
+    def plain(self, given: str | list[int], model: Ready) -> Prompt:
+        if isinstance(given, str):
+            return Prompt(self._encode(given, model, "prompt", add_special_tokens=True), given)
+        _check(given, model, "prompt")
+        return Prompt(given, self.tokenizer.decode(given, clean_up_tokenization_spaces=False))
+
+    def chat(self, request: ChatRequest, model: Ready) -> Prompt:
+        parts = [p for m in request.messages if isinstance(m.content, list) for p in m.content]
+        urls = [part.image_url.url for part in parts if isinstance(part, Image)]
+        if urls and self._processor is None:
+            raise ApiError(f"`image_url` is not supported. {self._why_no_images}", "messages")
+        text = self._render(request)
+        tokens = self._encode(text, model, "messages", add_special_tokens=False, images=len(urls))
+        if not urls:
+            return Prompt(tokens, text)
+        options = {"add_special_tokens": False, "return_tensors": "pt"}
+        images = decode_images(urls)
+        try:
+            inputs = dict(self._processor(text=[text], images=[images], **options))
+        except Exception as error:  # such as for an image that is too narrow
+            raise ApiError(f"The model's processor refuses this: {error}", "messages") from None
+        tokens = inputs.pop("input_ids")[0].tolist()
+        _check(tokens, model, "messages", has_images=True)
+        media = {name: v.contiguous() for name, v in inputs.items() if isinstance(v, torch.Tensor)}
+        return Prompt(tokens, text, safetensors.torch.save(media))
+
+    def _render(self, request: ChatRequest) -> str:
+        if not (self._template or self.tokenizer.chat_template):
+            raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
+        render, tools = self.tokenizer.apply_chat_template, request.offered_tools() or None
+        own = {*inspect.signature(render).parameters, "messages"}
+        if taken := own & request.chat_template_kwargs.keys():
+            raise ApiError(
+                f"`chat_template_kwargs` can't set {min(taken)}.", "chat_template_kwargs"
+            )
+        if tools and not self._calls_tools(tools):
+            raise ApiError(
+                "`tools` is not supported: this model's chat template does not show them, or "
+                "transformers has no `response_template` that parses its calls.",
+                "tools",
+            )
+        try:
+            text: str = render(
+                list(map(self._for_template, request.messages)),
+                tools=tools,
+                chat_template=self._template,
+                add_generation_prompt=True,
+                tokenize=False,
+                **request.chat_template_kwargs,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ApiError(f"The model's chat template refuses this: {error}", "messages") from None
+        return text
+
+    def _calls_tools(self, tools: list[dict[str, Any]]) -> bool:
+        parsed = (self.response_template or {}).get("fields", ())
+        shown = "tools" in self.tokenizer.get_chat_template(self._template, tools)
+        return shown and "tool_calls" in parsed
+
+    def _for_template(self, message: Message) -> dict[str, Any]:
+        values = {k: v for k, v in msgspec.to_builtins(message).items() if v not in (None, [])}
+        content = message.content or ""
+        parts: list[Text | Image] = [Text(content)] if isinstance(content, str) else content
+        if self._processor:
+            values["content"] = [
+                {"type": "text", "text": part.text} if isinstance(part, Text) else {"type": "image"}
+                for part in parts
+            ]
+        else:
+            values["content"] = "\n".join(part.text for part in parts if isinstance(part, Text))
+        for call in values.get("tool_calls", ()):
+            call["type"] = "function"
+            with suppress(msgspec.DecodeError):  # templates take the arguments as an object
+                call["function"]["arguments"] = msgspec.json.decode(call["function"]["arguments"])
+        return values | {"role": "system" if message.role == "developer" else message.role}
+
+    def _encode(
+        self, text: str, model: Ready, param: str, add_special_tokens: bool, images: int = 0
+    ) -> list[int]:
+        """Longer and longer starts of it, so that megabytes are refused as quickly as a page."""
+        length = 8 * model.context
+        while True:
+            encoded = self.tokenizer(text[:length], add_special_tokens=add_special_tokens)
+            tokens: list[int] = encoded["input_ids"]
+            if length >= len(text):
+                _check(tokens, model, param, has_images=bool(images))
+                return tokens
+            if len(tokens) > model.context + 100:  # the cut may have broken a word into many
+                raise past_the_context(
+                    f"The prompt has over {len(tokens) - 100} tokens", model, param
+                )
+            length *= 2
+
+
+def past_the_context(what: str, model: Ready, param: str) -> ApiError:
+    message = f"{what}, and the maximum context length is {model.context} tokens. Ask for less."
+    return ApiError(message, param, code="context_length_exceeded")
+
+
+def _check(tokens: list[int], model: Ready, param: str, has_images: bool = False) -> None:
+    if not tokens:
+        raise ApiError("The prompt has no tokens.", param)
+    if len(tokens) > model.context:
+        raise past_the_context(f"The prompt has {len(tokens)} tokens", model, param)
+    # An image's placeholder may be the one token past the vocabulary.
+    if (last := max(tokens)) >= model.vocabulary + has_images:
+        raise ApiError(
+            f"The prompt has token {last}, and the model only {model.vocabulary}.", param
+        )

@@ -1,0 +1,156 @@
+"""The server's view of its replicas, and of the requests that they are working on."""
+
+import asyncio
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from shardprep.base.errors import ShardprepError
+from shardprep.base.messages import say
+from shardprep.runtime.ranks.forking import ForkedWorld
+from shardprep.runtime.serving.api import metrics
+from shardprep.runtime.serving.api.errors import ApiError, hung_up
+from shardprep.runtime.serving.wire import Cancel, Job, Output, Outputs, Ready, framed, read_message
+
+
+class Replica:
+    def __init__(self, number: int, world: ForkedWorld, end: socket.socket) -> None:
+        self.number, self._world, self._end = number, world, end
+        self.ready: Ready | None = None  # while it can answer
+        self.failure = ""
+        self.jobs: dict[int, Ticket] = {}
+        self._up, self._held = metrics.UP.labels(number), metrics.SEQUENCES.labels(number)
+        self._made = metrics.GENERATED_TOKENS.labels(number)
+
+    def send(self, message: Job | Cancel) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(framed(message))
+
+    async def watch(self, on_change: Callable[["Replica"], None]) -> None:
+        loop = asyncio.get_running_loop()
+        ended: asyncio.Queue[str] = asyncio.Queue()
+
+        def wait() -> None:
+            try:
+                self._world.wait()
+            except ShardprepError as error:
+                with suppress(RuntimeError):  # the loop has closed, and the server ended the ranks
+                    loop.call_soon_threadsafe(ended.put_nowait, str(error))
+
+        reader, self._writer = await asyncio.open_unix_connection(sock=self._end)
+        listening = asyncio.create_task(self._listen(reader, on_change))
+        threading.Thread(target=wait, daemon=True).start()
+        try:
+            self.failure = await ended.get()
+        finally:
+            listening.cancel()
+            self._writer.transport.abort()
+        self.ready = None
+        self._up.set(0)
+        self._held.set(0)
+        for ticket in set(self.jobs.values()):
+            ticket.close(ApiError("The replica that had this request failed. Retry.", status=503))
+        on_change(self)
+
+    async def _listen(
+        self, reader: asyncio.StreamReader, on_change: Callable[["Replica"], None]
+    ) -> None:
+        with suppress(EOFError, ConnectionError):  # `watch` hears why
+            while True:
+                match await read_message(reader):
+                    case Ready() as ready:
+                        self.ready = ready
+                        self._up.set(1)
+                        on_change(self)
+                    case Outputs(outputs=outputs, held=held):
+                        self._held.set(held)
+                        self._made.inc(sum(output.token is not None for output in outputs))
+                        for output in outputs:
+                            if ticket := self.jobs.get(output.job):
+                                ticket.deliver(output)
+
+
+class Replicas:
+    def __init__(self, replicas: list[Replica], places: int) -> None:
+        self.all, self.places, self.taken = replicas, places, 0
+        self._turn = 0
+        metrics.PLACES.set_function(lambda: self.taken)
+
+    def model(self) -> Ready:
+        """What every living replica can do."""
+        return min((r.ready for r in self._living() if r.ready), key=lambda ready: ready.context)
+
+    def admit(self, choices: int) -> "Ticket":
+        if choices > self.places:
+            raise ApiError(f"`n` times the prompts is {choices}; the most is {self.places}.", "n")
+        if self.taken + choices > self.places:
+            raise ApiError("The queue is full. Retry shortly.", status=429, code="queue_full")
+        return Ticket(self, choices)
+
+    def least_busy(self, length: int) -> Replica:
+        """Equals take turns. One that came up since the request was checked may be too small."""
+        able = [r for r in self._living() if r.ready and r.ready.context >= length]
+        if not able:
+            raise ApiError("The replica for this request failed. Retry.", status=503)
+        self._turn = (self._turn + 1) % len(able)
+        return min(able[self._turn :] + able[: self._turn], key=lambda replica: len(replica.jobs))
+
+    def _living(self) -> list[Replica]:
+        if living := [replica for replica in self.all if replica.ready]:
+            return living
+        state = "has failed" if all(r.failure for r in self.all) else "is still loading"
+        raise ApiError(f"The model {state}.", status=503)
+
+
+class Ticket:
+    """A request's places in the queue, and the outputs of its jobs."""
+
+    def __init__(self, replicas: Replicas, places: int) -> None:
+        self._replicas, self._places, self._admitted = replicas, places, time.monotonic()
+        replicas.taken += places
+        self._outputs: asyncio.Queue[Output | ApiError] = asyncio.Queue()
+        self._running: dict[int, Replica] = {}
+        self._last_token: dict[int, float] = {}
+
+    def submit(self, job: Job) -> None:
+        if not self._places:
+            raise hung_up()
+        alone = self._replicas.model().is_encoder_decoder
+        replica = self._replicas.least_busy(0 if alone else len(job.prompt) + job.max_tokens - 1)
+        self._running[job.id], replica.jobs[job.id] = replica, self
+        replica.send(job)
+        metrics.PROMPT_TOKENS.inc(len(job.prompt))
+
+    def deliver(self, output: Output) -> None:
+        if output.error:
+            say(f"A request failed in generate, with {output.error.partition(':')[0]}.")
+            self.close(ApiError(f"The model failed on this request. {output.error}", status=500))
+            return
+        if output.token:
+            now, last = time.monotonic(), self._last_token.get(output.job)
+            histogram = metrics.NEXT_TOKEN if last else metrics.FIRST_TOKEN
+            histogram.observe(now - (last or self._admitted))
+            self._last_token[output.job] = now
+        if output.finish:
+            del self._running.pop(output.job).jobs[output.job]
+        self._outputs.put_nowait(output)
+
+    async def next_output(self) -> Output:
+        if isinstance(output := await self._outputs.get(), ApiError):
+            raise output
+        return output
+
+    def cancel(self, job: int) -> None:
+        if replica := self._running.pop(job, None):
+            del replica.jobs[job]
+            replica.send(Cancel(job))
+
+    def close(self, why: ApiError) -> None:
+        """Frees the places. `why` is for whoever still waits for outputs."""
+        for job in list(self._running):
+            self.cancel(job)
+        self._replicas.taken -= self._places
+        self._places = 0
+        self._outputs.put_nowait(why)

@@ -1,0 +1,107 @@
+"""Chooses each sequence's next token by its own settings, whatever else is in the batch."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardprep.runtime.serving.wire import Job, Output, Token
+
+_NEVER = -9999.0  # OpenAI's log-probability for what can't happen; JSON has no infinity
+_COLDEST = 1e-5  # a lower temperature is greedy, where dividing by it could overflow
+
+
+class Writing:
+    """A job under way."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job, self.sampling = job, job.sampling
+        self.made: list[int] = []
+        self.is_greedy = job.sampling.temperature < _COLDEST
+        self._device, self._counts = device, Counter[int]()
+        self._generator = torch.Generator(device).manual_seed(job.sampling.seed)
+        self._seen: Tensor | None = None  # [vocabulary]
+
+    def adjust(self, logits: Tensor) -> None:
+        """[vocabulary], in place."""
+        sampling = self.sampling
+        if (penalty := sampling.repetition_penalty) != 1:
+            if self._seen is None:
+                self._seen = torch.zeros_like(logits, dtype=torch.bool)
+                self._seen[[token for token in self.job.prompt if token < len(logits)]] = True
+            lowered = torch.where(logits < 0, logits * penalty, logits / penalty)
+            logits.copy_(torch.where(self._seen, lowered, logits))
+        shifts = dict(sampling.logit_bias)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            for token, count in self._counts.items():
+                cost = count * sampling.frequency_penalty + sampling.presence_penalty
+                shifts[token] = shifts.get(token, 0.0) - cost
+        if shifts:
+            logits[list(shifts)] += logits.new_tensor(list(shifts.values()))
+
+    def fill_with_noise(self, row: Tensor) -> None:
+        row.exponential_(generator=self._generator)
+
+    def append(self, token: Token) -> Output:
+        self.made.append(token.id)
+        self._counts[token.id] += 1
+        if self._seen is not None:
+            self._seen[token.id] = True
+        if token.id in self.job.end_tokens:
+            return Output(self.job.id, token, "stop")
+        return Output(
+            self.job.id, token, "length" if len(self.made) >= self.job.max_tokens else None
+        )
+
+
+def advance(writings: Sequence[Writing], logits: Tensor) -> list[Output]:
+    """Adds a token to each, from its row of logits."""
+    scores = logits.to(torch.float32, copy=True)
+    for own, writing in zip(scores.unbind(), writings, strict=True):
+        writing.adjust(own)
+    chosen = scores.argmax(-1)
+    if rows := [row for row, writing in enumerate(writings) if not writing.is_greedy]:
+        chosen[rows] = _draw([writings[row] for row in rows], scores[rows])
+    tokens = [Token(token) for token in chosen.tolist()]
+    tops = {row: w.job.top_logprobs for row, w in enumerate(writings)}
+    if asked := {row: top for row, top in tops.items() if top is not None}:
+        rows = list(asked)
+        scored = score(logits[rows], [tokens[row].id for row in rows], max(asked.values()))
+        for row, token in zip(rows, scored, strict=True):
+            tokens[row] = Token(token.id, token.logprob, token.top[: asked[row]])
+    return [writing.append(token) for writing, token in zip(writings, tokens, strict=True)]
+
+
+def _draw(writings: list[Writing], scores: Tensor) -> Tensor:
+    """In transformers' order, and by `torch.multinomial`'s method, so a seed means the same."""
+    vocabulary, asked = scores.shape[1], [writing.sampling for writing in writings]
+    settings = [(s.temperature, s.top_k or vocabulary, s.top_p, s.min_p) for s in asked]
+    temperature, top_k, top_p, min_p = scores.new_tensor(settings).split(1, dim=1)
+    odds = (scores / temperature).softmax(-1)
+    least = odds.amax(-1, keepdim=True) * min_p
+    if any(s.top_k or s.top_p < 1 for s in asked):
+        ordered = odds.sort(descending=True).values
+        kth = ordered.gather(1, top_k.long().clamp(max=vocabulary) - 1)
+        kept = ordered * (ordered >= kth)
+        sums = kept.cumsum(-1)
+        last = (sums < top_p * sums[:, -1:]).sum(-1, keepdim=True).clamp(max=vocabulary - 1)
+        least = least.maximum(kth).maximum(ordered.gather(1, last) * (top_p < 1))
+    noise = torch.empty_like(odds)
+    for row, writing in zip(noise.unbind(), writings, strict=True):
+        writing.fill_with_noise(row)
+    return torch.argmax((odds / noise).masked_fill_(odds < least, -1), -1)
+
+
+def score(logits: Tensor, tokens: list[int], top: int) -> list[Token]:
+    """The model's own log-probabilities, before any penalty or temperature."""
+    scored: list[Token] = []
+    for start in range(0, len(tokens), 128):  # so that the float32 copy stays small
+        ids = tokens[start : start + 128]
+        logprobs = logits[start : start + len(ids)].log_softmax(-1, dtype=torch.float32)
+        logprobs.nan_to_num_(_NEVER, neginf=_NEVER)
+        own = logprobs[range(len(ids)), ids].tolist()
+        values, indices = (part.tolist() for part in logprobs.topk(min(top, logits.shape[1])))
+        for row, token in enumerate(ids):
+            scored.append(Token(token, own[row], list(zip(indices[row], values[row], strict=True))))
+    return scored
