@@ -1,0 +1,122 @@
+"""`shardprep serve`. `--help` imports this module, so all else is imported when it runs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors
+
+if TYPE_CHECKING:
+    import socket
+
+_NEEDED = ("torch", "transformers", "deepspeed", "fastapi", "uvicorn", "prometheus_client", "PIL")
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.command()
+@click.argument("shards")
+@click.option(
+    "--replicas",
+    type=_POSITIVE,
+    metavar="K",
+    help="Default: as many as the GPUs allow, or one on the CPU.",
+)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    metavar="PORT",
+    help="0 takes any free one.",
+)
+@click.option(
+    "--api-key",
+    envvar="SHARDPREP_API_KEY",
+    metavar="KEY",
+    help="Required of all but /health. Also read from SHARDPREP_API_KEY.",
+)
+@click.option("--name", metavar="NAME", help="The model's name in requests. Default: SHARDS.")
+@click.option(
+    "--max-requests",
+    type=_POSITIVE,
+    metavar="N",
+    help="Running or waiting; more get 429. Default: 256 for each replica.",
+)
+@click.option(
+    "--cache-tokens",
+    type=click.IntRange(min=64),
+    metavar="N",
+    help="The size of each replica's cache. Default: most of a GPU's free memory.",
+)
+@click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
+@explaining_os_errors()
+def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -> None:
+    """Serve SHARDS with OpenAI's API, until SIGTERM or Ctrl-C."""
+    import multiprocessing
+    import os
+    from concurrent.futures import ProcessPoolExecutor
+    from importlib.util import find_spec
+
+    from shardprep.base.messages import say
+    from shardprep.runtime.serving.settings import Settings
+
+    key = options["api_key"]
+    if key is None:
+        key = os.environ.get("SHARDPREP_API_KEY")  # click takes an empty one for none
+    if key is not None and (not key or key != key.strip()):
+        raise UsageError(
+            "The API key is empty, or has white space at an end. Correct --api-key or "
+            "SHARDPREP_API_KEY, or leave both out to serve with no key."
+        )
+    for module in _NEEDED:
+        if find_spec(module) is None:
+            raise ShardprepError(
+                f"This needs {module}, which is not installed. Install shardprep with its [serve] "
+                "extra: in a checkout, pip install '.[serve]'."
+            )
+    # In a child, for the clients of the Hub and of object stores don't survive the ranks' fork.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        tp, side_files = child.submit(_look_at, shards, options["revision"]).result()
+    with _listen(host, port) as listener:
+        if key is None and not listener.getsockname()[0].startswith(("127.", "::1")):
+            say(f"Warning: anyone who can reach {host} can use this server. Set --api-key.")
+        name = name or shards.rstrip("/")
+        settings = Settings(shards, tp=tp, side_files=side_files, name=name, **options)
+        import_module("shardprep.runtime.serving.server").run(settings, listener)
+
+
+def _look_at(shards: str, revision: str | None) -> tuple[int, str]:
+    """Their tp, and a local folder with their side files."""
+    from shardprep.base.file_names import MANIFEST
+    from shardprep.shards.parsing import read_manifest
+    from shardprep.shards.side_files import has_tokenizer
+    from shardprep.storage.opening import open_location
+
+    source = open_location(shards, (MANIFEST,), revision)
+    manifest = read_manifest(source)
+    manifest.layout.check_loadable(shards)
+    folder = source.fetch(manifest.side_files)
+    if not has_tokenizer({path.name for path in folder.iterdir()}):
+        raise ShardprepError(
+            f"{shards} has no tokenizer. Split again with --tokenizer MODEL --force."
+        )
+    return manifest.plan.tp, str(folder)
+
+
+def _listen(host: str, port: int) -> "socket.socket":
+    """Before anything slow, so that a port in use is reported at once."""
+    import socket
+
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        bound = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise ShardprepError(
+            f"Can't listen on {host}, port {port}: {error}. Choose another with --host or --port."
+        ) from error
+    # asyncio turns Nagle's algorithm off only on sockets that name their protocol.
+    return socket.socket(family, kind, protocol, bound.detach())
