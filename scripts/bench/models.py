@@ -30,6 +30,11 @@ def opt_13b(layers, **changes):
     )
 
 
+def llama_13b(layers, **changes):
+    sizes = {"hidden_size": 5120, "intermediate_size": 13824, "num_attention_heads": 40}
+    return transformers.LlamaConfig(**sizes, num_hidden_layers=layers, dtype="float16", **changes)
+
+
 def qwen3_30b_a3b(layers):
     """384 expert tensors of 3 MB in each layer."""
     return transformers.Qwen3MoeConfig(num_hidden_layers=layers, head_dim=128, dtype="float16")

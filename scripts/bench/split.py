@@ -45,14 +45,21 @@ def contenders(work, layers):
     )
     mxfp4 = other("mxfp4", models.gpt_oss_20b(max(1, layers // 3)), encode=models.as_mxfp4)
     lora, bfloat16 = models.generate_lora(work / "lora", opt), ["--dtype", "bfloat16"]
+    moe, vllm = other("moe", models.qwen3_30b_a3b(layers // 2)), ["--layout", "vllm"]
+    llama = other("llama", models.llama_13b(layers))
+    llama_awq = models.llama_13b(layers, quantization_config=models.AWQ)
     return {
         "split": (plain, []),
         "split from .bin": (other("bin", opt, form="bin"), []),
         "split, tp=8": (plain, ["--tp", 8]),
-        "split, mixture, tp=8": (other("moe", models.qwen3_30b_a3b(layers // 2)), ["--tp", 8]),
+        "split, mixture, tp=8": (moe, ["--tp", 8]),
         "split --dtype bfloat16": (plain, bfloat16),
         "split --quantize int8": (plain, ["--quantize", "int8"]),
         "split --layout kernel": (plain, ["--layout", "kernel"]),
+        "split --layout vllm": (llama, vllm),
+        "split --layout vllm, mixture, tp=8": (moe, [*vllm, "--tp", 8]),
+        "split --layout vllm, AWQ": (other("llama-awq", llama_awq, encode=models.as_awq), vllm),
+        "split --layout sglang": (llama, ["--layout", "sglang"]),
         "split --adapter": (plain, ["--adapter", lora]),
         "split --quantize fp8": (plain, ["--quantize", "fp8"]),
         "split, keeping FP8": (fp8, []),
@@ -143,10 +150,10 @@ def _expected_logits(source, adapter):
 
 
 def _check_logits(commands, output):
-    """The kernel layout runs only on a GPU; the peers suite compares it with DeepSpeed's files."""
+    """For the other layouts, see the peers suite and scripts/check_engines.py."""
     rows = []
     for label, (folder, command) in commands.items():
-        if label.startswith("split") and "kernel" not in label:
+        if label.startswith("split") and "--layout" not in label:
             adapter = command[-1] if "--adapter" in command else None
             expected = _expected_logits(folder, adapter)
             timed(command)
