@@ -13,6 +13,7 @@ import click
 
 import shardprep
 from shardprep.base.errors import ShardprepError, UsageError
+from shardprep.commands.serve import serve
 
 _model = click.option(
     "--model", required=True, metavar="MODEL", help="A Hub id, a model folder or a shard folder."
@@ -205,6 +206,9 @@ def generate(**options: Any) -> None:
     SHARDS is a folder or a Hub id. It uses GPUs if there are enough, and otherwise the CPU.
     """
     click.echo(shardprep.generate(**options))
+
+
+commands.add_command(serve)
 
 
 def main() -> None:
