@@ -1,0 +1,60 @@
+"""Real ranks load from a bucket, each its own files."""
+
+import os
+from contextlib import closing
+from unittest import mock
+
+import pytest
+
+from support.models import folder_bytes, logits_of, plain_model, relative_error, tokens_of
+from support.proxy import Proxy
+from support.ranks import ROUTES, outputs_of
+from support.stores import environment_for, is_cloud_variable
+
+
+def outputs_through(endpoints, route, shards, **options):
+    kept = {name: value for name, value in os.environ.items() if not is_cloud_variable(name)}
+    with mock.patch.dict(os.environ, kept | environment_for(endpoints[world_rank()]), clear=True):
+        return outputs_of(route, shards, **options)
+
+
+def world_rank():
+    return int(os.environ["RANK"])
+
+
+def weights_read(proxy):
+    return [r for r in proxy.requests if r.path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_both_routes(route, s3, stored, ranks, medium, tmp_path):
+    source, _, shards = medium
+    options = {"cache_dir": tmp_path, **({"verify": True} if route == "load" else {})}
+    model, size = plain_model(source), sum(map(len, folder_bytes(shards, "rank-01/*").values()))
+    with closing(Proxy(s3.port)) as first, closing(Proxy(s3.port)) as second:
+        arguments = outputs_through, [first.url, second.url], route, stored(shards)
+        for logits, tokens in ranks(2).run(*arguments, **options):
+            assert relative_error(logits, logits_of(model)) < 1e-5 and tokens == tokens_of(model)
+        for number, proxy in enumerate((first, second)):
+            assert all(f"/rank-0{number}/" in request.path for request in weights_read(proxy))
+        assert size <= sum(request.sent for request in weights_read(second)) < 1.1 * size
+
+        cached = list(tmp_path.rglob("objects/*/rank-*/*.safetensors"))
+        assert bool(cached) == (route == "checkpoint")
+        if cached:
+            second.requests.clear()
+            ranks(2).run(*arguments, **options)
+            assert sum(request.sent for request in weights_read(second)) < size / 20
+
+
+def test_the_cache_follows_the_bucket(s3, bucket, ranks, tiny, tiny_shards, tmp_path):
+    import shardprep
+
+    arguments = outputs_through, [s3.url] * 2, "checkpoint", bucket
+    for source in (tiny("llama"), tiny("llama", seed=1)):
+        shardprep.split(source, 2, bucket, force=True)
+        logits, _ = ranks(2).run(*arguments, cache_dir=tmp_path)[1]
+        assert relative_error(logits, logits_of(plain_model(source))) < 1e-5
+    s3.delete(f"{bucket}/rank-01/part-00000.safetensors")
+    message = ranks(2).refusal(*arguments, cache_dir=tmp_path)
+    assert f"{bucket}/rank-01/part-00000.safetensors is missing" in message
