@@ -52,6 +52,10 @@ class ShardLinear(nn.Module):
         self._transposed, self._sum_over = transposed, sum_over
         self.packed: PackedLinear | None = None
 
+    @property
+    def sums(self) -> bool:
+        return self._sum_over is not None
+
     def pack(self, weight: PackedWeight, dtype: torch.dtype, round_activations: bool) -> None:
         self.packed = PackedLinear(
             weight, None if self._sum_over else self.bias, round_activations=round_activations

@@ -1,0 +1,1 @@
+"""`cuda_graph=True`: the decoding steps of `generate`, replayed as CUDA graphs."""

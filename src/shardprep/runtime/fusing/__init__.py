@@ -1,0 +1,1 @@
+"""Fewer and larger kernels for a loaded model, on the same weights."""

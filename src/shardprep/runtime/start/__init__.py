@@ -1,0 +1,1 @@
+"""What can be done while torch, DeepSpeed and transformers are being imported."""
