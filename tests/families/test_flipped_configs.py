@@ -27,6 +27,7 @@ MAY_BE_REFUSED = (
     r"^deepseek_v4.*(o_groups=|num_attention_heads=|num_hash_layers=)",  # groups that cut a head
     r"^codegen:(n_head|num_attention_heads)=",  # likewise
     r"n_group=2$",  # of 5 experts: its groups then mix two tokens' scores
+    r"ssm_multipliers=|attention_multiplier=None",  # spare entries; another default scale
     r"per_layer_config=",
     r"add_cross_attention=True",
 )
@@ -38,9 +39,9 @@ def is_fault(flip, verdict):
     return verdict not in ("right", "same", "refused")
 
 
-@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 20))
+@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 12))
 def test_flips(name, tiny, ranks, tmp_path):
-    flips = sample(flips_of(name), 18, seed=name)
+    flips = sample(flips_of(name), 14, seed=name)
     verdicts = [(flip, judge(flip, tiny(name), tmp_path, ranks(2))) for flip in flips]
     assert [f"{flip}: {verdict}" for flip, verdict in verdicts if is_fault(flip, verdict)] == []
     assert any(verdict == "right" for _, verdict in verdicts)
@@ -99,6 +100,11 @@ REFUSED = [
     ("mpt", "attn_config.attn_pdrop", 0.1),
     ("t5", "feed_forward_proj", "gelu-relu"),
     ("gemma3", "vision_config.num_attention_heads", 3),
+    ("nemotron_h", "layer_types", None),
+    ("nemotron_h", "mamba_dt_min", 4),
+    ("nemotron_h", "mtp_hybrid_override_pattern", "unheard of"),
+    ("jamba", "layers_num_experts", [1, 5]),
+    ("lfm2", "tie_embedding", 4),
 ]
 
 

@@ -26,7 +26,7 @@ class Lfm2(LlamaLike):
 
     def __call__(self, blueprint: Blueprint, config: Config, body: str = "model") -> None:
         if not blueprint.prefix and config.gives("tie_embedding"):
-            blueprint.tie_head = bool(config.get("tie_embedding"))
+            blueprint.tie_head = config.flag("tie_embedding")
         super().__call__(blueprint, config, body)
 
 

@@ -6,6 +6,14 @@ from shardprep.families.configs.config import OLD_LAYER_KINDS, Config
 from shardprep.families.configs.old_keys import overriding
 from shardprep.families.configs.rules import check_routing
 
+# Old keys that nothing here reads, each with the field whose type transformers holds it to.
+_NEMOTRON_SPELLINGS = {
+    "mamba_expand": "expand",
+    "mamba_dt_min": "time_step_min",
+    "mamba_dt_max": "time_step_max",
+    "mamba_dt_init_floor": "time_step_floor",
+}
+
 
 def one_kind_each(config: Config) -> None:
     kinds = config.items("layer_types")
@@ -16,7 +24,7 @@ def one_kind_each(config: Config) -> None:
 
 
 def kinds_are_derived(config: Config) -> None:
-    for key in ("layer_types", "layers_block_type"):
+    for key in ("layer_types", "layers_block_type", "layers_num_experts"):
         if key in config.given:
             raise config.wrong(key, "left out: this model's other settings give its layers' kinds")
 
@@ -50,15 +58,21 @@ def jamba_routing(config: Config) -> None:
 
 
 def nemotron_h(config: Config) -> None:
+    for old, key in _NEMOTRON_SPELLINGS.items():
+        field = config.schema.fields[key]
+        if old in config.given and not field.accepts(config.given[old]):
+            raise config.wrong(old, field.expected)
+    if config.given.get("layer_types", ()) is None:
+        raise config.wrong("layer_types", "a list, or left out")
     if LINEAR in (kinds := layer_kinds(config)):
         chunk = overriding(config, "mamba_chunk_size", "chunk_size")
         _scan(config, chunk, overriding(config, "mamba_dt_limit", "time_step_limit"))
     if "moe" in kinds:
         check_routing(config)
-    if (listed := config.items("mtp_layers_block_type")) is None:
+    if (listed := config.items("mtp_layers_block_type")) in (None, [FULL, "moe"]):
         spelled_out(config, "mtp_hybrid_override_pattern")
     elif config.get("num_nextn_predict_layers") and not all(
-        OLD_LAYER_KINDS.get(kind, kind) in LETTERS.values() for kind in listed
+        OLD_LAYER_KINDS.get(kind, kind) in LETTERS.values() for kind in listed or ()
     ):
         raise config.wrong("mtp_layers_block_type", f"a list of {' or '.join(LETTERS.values())}")
 
