@@ -22,6 +22,7 @@ from support.models import (
 )
 from support.ranks import load_engine
 from support.tiny.multimodal import MULTIMODAL, VISION
+from support.tiny.sizes import IMAGE_TOKEN
 
 
 @pytest.mark.parametrize("name", MULTIMODAL)
@@ -30,9 +31,10 @@ def test_the_prompts_media_change_the_logits(name, tiny):
     """Or the comparisons of ranks with transformers would say nothing of the towers."""
     model = plain_model(tiny(name))
     inputs = prompts(model.config)
-    logits = model(**inputs).logits[:, -1]
+    is_text = inputs["attention_mask"].bool() & (inputs["input_ids"] < IMAGE_TOKEN)
+    logits = model(**inputs).logits[is_text]
     for key in {"pixel_values", *{"input_features"} & inputs.keys()}:
-        other = model(**inputs | {key: inputs[key].flip(0)}).logits[:, -1]
+        other = model(**inputs | {key: inputs[key].flip(0)}).logits[is_text]
         assert relative_error(other, logits) > 1e-3, key
 
 

@@ -69,21 +69,21 @@ def in_sections(text, *sections, **changes):
 MULTIMODAL = {
     "gemma3": {
         "model_type": "gemma3",
-        "text_config": config("gemma3_text", GQA, head_dim=32),
+        "text_config": config("gemma3_text", GQA, head_dim=32, sliding_window=6),
         "vision_config": VISION,
         "mm_tokens_per_image": 4,
         "image_token_index": IMAGE_TOKEN,
     },
     "mistral3": {
         "model_type": "mistral3",
-        "text_config": config("mistral", GQA, head_dim=16),
+        "text_config": config("mistral", GQA, head_dim=16, sliding_window=6),
         "vision_config": config("pixtral", VISION, head_dim=16),
         "image_token_index": IMAGE_TOKEN,
         "tie_word_embeddings": False,
     },
     "llama4": {
         "model_type": "llama4",
-        "text_config": config("llama4_text", LLAMA4),
+        "text_config": config("llama4_text", LLAMA4, attention_chunk_size=7),
         "vision_config": {
             **VISION,
             "intermediate_size": 128,
