@@ -14,10 +14,10 @@ from shardprep.families.configs.config import LOADS_AS
 from shardprep.families.configs.schema import RECORD, schema_of
 from shardprep.families.table.multimodal import MULTIMODAL
 from shardprep.prepare.reading import open_model, read_source_or_config
+from support.comparing import assert_right
 from support.flips import ABSENT, Flip, sample, these_or_all
 from support.models import (
     assert_same_tensors,
-    logits_of,
     plain_model,
     prompts,
     random_model,
@@ -27,18 +27,12 @@ from support.models import (
     write_checkpoint,
 )
 from support.processes import ROOT
-from support.ranks import ROUTES, load_engine, outputs_of
+from support.ranks import ROUTES, load_engine
 from support.tiny_configs import TINY_CONFIGS
 
 
 def edited(like, folder, **changes):
     return write_checkpoint(folder, like, read_tensors(like), **changes)
-
-
-def assert_right(launch, source, shards, route="load"):
-    plain = plain_model(source)
-    for logits, tokens in launch.run(outputs_of, route, shards):
-        assert relative_error(logits, logits_of(plain)) < 1e-5 and tokens == tokens_of(plain)
 
 
 def test_the_record_of_transformers_is_current():

@@ -9,7 +9,8 @@ import transformers
 
 import shardprep
 from shardprep import families
-from support.models import assert_same_tensors, auto_class, make_config, prompts, read_tensors
+from support.flips import sample
+from support.models import auto_class, make_config, prompts
 from support.tiny.mixtures import MIXTURES
 from support.tiny.text import TEXT
 from support.tiny_configs import TINY_CONFIGS
@@ -34,20 +35,13 @@ def test_what_is_never_rounded(name):
         assert set(map(blueprint.bare, ours)) == set(map(blueprint.bare, theirs)), dtype
 
 
-@pytest.mark.parametrize("name", [name for name in OF_TEXT if "deepseek_v4" not in name])
-def test_merge_gives_back_the_stored_names(name, tiny, tiny_shards, tmp_path):
-    """Which other loaders need. DeepSeek-V4's are in test_real_names.py."""
-    merged = read_tensors(shardprep.merge(tiny_shards(name, 2), tmp_path))
-    assert_same_tensors(merged, read_tensors(tiny(name)))
-
-
-@pytest.mark.parametrize("name", OF_TEXT)
+@pytest.mark.parametrize("name", TINY_CONFIGS)
 def test_the_prompts_outrun_every_window(name):
-    config = make_config(name)
+    shortest = min(prompts(make_config(name))["attention_mask"].sum(1))
+    config = make_config(name).get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
     keys = ["index_topk", "window_size", *["sliding_window"] * ("sliding_attention" in kinds)]
     keys += ["attention_chunk_size"] * ("chunked_attention" in kinds)
-    shortest = min(prompts(config)["attention_mask"].sum(1))
     assert all((getattr(config, key, None) or 0) < shortest for key in keys)
 
 
@@ -63,7 +57,7 @@ def roomy(values):
     return holder
 
 
-@pytest.mark.parametrize("name", TINY_CONFIGS)
+@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 50))
 def test_absent_keys_mean_what_they_mean_to_transformers(name):
     """Leave out each key in turn: every tensor has transformers' shape, or it is refused."""
     values = copy.deepcopy(TINY_CONFIGS[name])

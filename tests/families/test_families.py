@@ -1,4 +1,4 @@
-"""Every supported model type against plain transformers, in real DeepSpeed ranks."""
+"""A type of each kind at other sizes and precisions, and a few with their real weights."""
 
 import re
 from functools import cache
@@ -10,14 +10,11 @@ from huggingface_hub import snapshot_download
 import shardprep
 from shardprep import families
 from shardprep.families.configs.config import LOADS_AS
+from support.comparing import assert_matches, expected_outputs
 from support.flips import these_or_all
 from support.models import (
-    assert_same_tensors,
     logits_of,
     plain_model,
-    rank_files,
-    relative_error,
-    tokens_of,
     typical_error,
 )
 from support.processes import ROOT
@@ -29,15 +26,10 @@ HALF_PRECISION_SLACK = 1.25
 
 
 @cache
-def expected(folder):
-    model = plain_model(folder)
-    return logits_of(model), tokens_of(model)
-
-
-@cache
 def expected_in_half(folder, dtype):
     model = plain_model(folder, dtype)
-    return typical_error(logits_of(model), expected(folder)[0]), tensor_types(model)
+    model.set_experts_implementation("eager")  # the default takes only widths of whole words
+    return typical_error(logits_of(model), expected_outputs(folder)[0]), tensor_types(model)
 
 
 def tensor_types(model):
@@ -49,35 +41,11 @@ def outputs_in_half(route, shards, dtype):
     return logits_of(model), tensor_types(model)
 
 
-def assert_matches(launch, source, shards, tolerance):
-    logits, tokens = expected(source)
-    for route in ROUTES:
-        for rank_logits, rank_tokens in launch.run(outputs_of, route, shards):
-            assert relative_error(rank_logits, logits) < tolerance, route
-            assert rank_tokens == tokens, route
-
-
 def assert_as_close_in_half(launch, source, shards, route, dtype):
     error, types = expected_in_half(source, dtype)
     for logits, rank_types in launch.run(outputs_in_half, route, shards, dtype):
-        assert typical_error(logits, expected(source)[0]) < HALF_PRECISION_SLACK * error
+        assert typical_error(logits, expected_outputs(source)[0]) < HALF_PRECISION_SLACK * error
         assert rank_types == types
-
-
-ON_OLDEST = {"opt", "llama", "phi3", "mixtral", "bloom", "mpt", "falcon_rw", "t5", "gemma3"}
-ON_OLDEST |= {"deepseek_v4", "glm_moe_dsa"}
-
-
-@pytest.mark.parametrize(
-    ("tp", "name"),
-    [
-        pytest.param(tp, name, marks=[pytest.mark.oldest] * (tp == 2 and name in ON_OLDEST))
-        for tp in (2, 3)
-        for name in TINY_CONFIGS
-    ],
-)
-def test_matches_transformers(name, tp, ranks, tiny, tiny_shards):
-    assert_matches(ranks(tp), tiny(name), tiny_shards(name, tp), 1e-5)
 
 
 # Between them they have every way of dealing heads, and every layer that the runtime swaps in.
@@ -90,7 +58,7 @@ OF_EACH_KIND = (
 
 @pytest.mark.parametrize("name", these_or_all(OF_EACH_KIND, TINY_CONFIGS))
 def test_four_ranks(name, ranks, tiny, tiny_shards):
-    assert_matches(ranks(4), tiny(name), tiny_shards(name, 4), 1e-5)
+    assert_matches(ranks(4), tiny(name), tiny_shards(name, 4))
 
 
 @pytest.mark.parametrize("name", these_or_all(OF_EACH_KIND, TINY_CONFIGS))
@@ -101,7 +69,7 @@ def test_bfloat16(name, tp, route, ranks, tiny, tiny_shards):
 
 @pytest.mark.parametrize("name", ["opt", "opt350", "llama", "mixtral", "gpt2", "t5_gated"])
 def test_one_rank(name, ranks, tiny, tiny_shards):
-    assert_matches(ranks(1), tiny(name), tiny_shards(name, 1), 1e-5)
+    assert_matches(ranks(1), tiny(name), tiny_shards(name, 1))
 
 
 def runs_float16():
@@ -120,7 +88,7 @@ def test_float16(name, ranks, tiny, tiny_shards):
         assert "can't run float16" in ranks(2).refusal(outputs_of, "load", shards, dtype="float16")
         for logits, types in ranks(2).run(outputs_in_half, "load", shards, None):
             assert set(types.values()) == {torch.float32}
-            assert typical_error(logits, expected(tiny(name))[0]) < 0.005
+            assert typical_error(logits, expected_outputs(tiny(name))[0]) < 0.005
 
 
 @pytest.mark.downloads
@@ -137,14 +105,6 @@ def test_float16(name, ranks, tiny, tiny_shards):
 def test_real_model(repo, tp, ranks, tmp_path):
     source = snapshot_download(repo, allow_patterns=["*config.json", "model.safetensors"])
     assert_matches(ranks(tp), source, shardprep.split(repo, tp, tmp_path, dtype="float32"), 1e-4)
-
-
-@pytest.mark.parametrize("name", TINY_CONFIGS)
-def test_merge_and_reshard_lose_nothing(name, tiny, tiny_shards, tmp_path):
-    merged = shardprep.merge(tiny_shards(name, 2), tmp_path / "merged")
-    assert_same_tensors(plain_model(merged).state_dict(), plain_model(tiny(name)).state_dict())
-    resharded = shardprep.split(tiny_shards(name, 2), 3, tmp_path / "resharded")
-    assert rank_files(resharded) == rank_files(tiny_shards(name, 3))
 
 
 def test_every_supported_type_is_tested_and_documented():

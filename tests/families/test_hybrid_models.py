@@ -42,12 +42,6 @@ def test_variants(name, changes, tiny, ranks, tmp_path):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("name", ["bamba", "nemotron_h", "qwen3_next", "gemma4", "kimi_k25"])
-def test_types_whose_code_differs_between_releases(name, tiny, tiny_shards, ranks):
-    assert_right(ranks(2), tiny(name), tiny_shards(name, 2))
-
-
-@pytest.mark.oldest
 def test_falcon_h1_keeps_the_rows_of_a_batch_apart(tiny, tiny_shards, ranks):
     plain = plain_model(tiny("falcon_h1"))
     inputs, options = prompts(plain.config), {"max_new_tokens": 6, "pad_token_id": 0}

@@ -8,27 +8,17 @@ import torch
 
 import shardprep
 from support import packers
+from support.comparing import assert_matches, assert_right
 from support.models import (
     assert_same_tensors,
-    logits_of,
     plain_model,
     random_model,
     rank_files,
     read_tensors,
-    relative_error,
-    tokens_of,
     write_checkpoint,
 )
-from support.ranks import ROUTES, outputs_of
+from support.ranks import ROUTES
 from support.tiny_configs import TINY_CONFIGS
-
-
-def assert_right(launch, shards, source, routes=ROUTES):
-    plain = plain_model(source)
-    logits, tokens = logits_of(plain), tokens_of(plain)
-    for route in routes:
-        for rank_logits, rank_tokens in launch.run(outputs_of, route, shards):
-            assert relative_error(rank_logits, logits) < 1e-5 and rank_tokens == tokens
 
 
 def with_config(folder, values):
@@ -101,7 +91,8 @@ def test_deepseek_v4(tiny, ranks, tmp_path):
     extra = {"mtp.0.attn.attn_sink": torch.ones(10), "mtp.0.e_proj.weight": torch.ones(80, 80)}
     source = write_checkpoint(tmp_path / "source", tiny("llama"), tensors | extra)
     shards = shardprep.split(with_config(source, values), 3, tmp_path / "shards")
-    assert_right(ranks(3), shards, source)
+    for route in ROUTES:  # with enough new tokens to fill a compressor's pool
+        assert_right(ranks(3), source, shards, route)
     assert_same_tensors(read_tensors(shardprep.merge(shards, tmp_path / "merged")), tensors)
 
 
@@ -134,7 +125,7 @@ def test_deepseek_v4_in_fp8_with_fp4_experts(tp, tiny, ranks, tmp_path):
     with_config(source, values | {"quantization_config": settings, "expert_dtype": "fp4"})
     shards = shardprep.split(source, tp, tmp_path / "shards")
     exact = with_config(write_checkpoint(tmp_path / "exact", source, exact), values)
-    assert_right(ranks(tp), shards, exact)
+    assert_matches(ranks(tp), exact, shards)
     assert_same_tensors(read_tensors(shardprep.merge(shards, tmp_path / "merged")), stored)
 
 
@@ -207,4 +198,4 @@ def test_published_configs_with_their_auto_map(name, tiny, ranks, tmp_path):
     values = {key: value for key, value in TINY_CONFIGS[name].items() if key not in lacking} | own
     values["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     source = with_config(write_checkpoint(tmp_path, tiny(name), read_tensors(tiny(name))), values)
-    assert_right(ranks(2), shardprep.split(source, 2, tmp_path / "out"), source, ["load"])
+    assert_right(ranks(2), source, shardprep.split(source, 2, tmp_path / "out"))
