@@ -148,7 +148,7 @@ def untied(name, folder):
     return folder
 
 
-@pytest.mark.parametrize("name", these_or_all(("gemma3", "llama4", "llava", "mllama"), MULTIMODAL))
+@pytest.mark.parametrize("name", these_or_all(("gemma3", "llama4", "llava"), MULTIMODAL))
 @pytest.mark.parametrize(("top", "text"), [(True, False), (False, True)])
 def test_tying_in_every_wrapper(name, top, text, ranks, tmp_path):
     like = untied(name, tmp_path / "like")

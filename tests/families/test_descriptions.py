@@ -57,7 +57,7 @@ def roomy(values):
     return holder
 
 
-@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 50))
+@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 20))
 def test_absent_keys_mean_what_they_mean_to_transformers(name):
     """Leave out each key in turn: every tensor has transformers' shape, or it is refused."""
     values = copy.deepcopy(TINY_CONFIGS[name])

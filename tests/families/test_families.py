@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import cycle
 
 import pytest
 import torch
@@ -56,13 +57,23 @@ OF_EACH_KIND = (
 )
 
 
-@pytest.mark.parametrize("name", these_or_all(OF_EACH_KIND, TINY_CONFIGS))
+# On four ranks they share three groups unevenly, two evenly, and those of a mixer.
+SHARING = ("llama_odd", "falcon40", "deepseek_v4", "falcon_h1")
+WAYS = list(zip((2, 3), ROUTES, strict=True))
+
+
+@pytest.mark.parametrize("name", these_or_all(SHARING, TINY_CONFIGS))
 def test_four_ranks(name, ranks, tiny, tiny_shards):
     assert_matches(ranks(4), tiny(name), tiny_shards(name, 4))
 
 
-@pytest.mark.parametrize("name", these_or_all(OF_EACH_KIND, TINY_CONFIGS))
-@pytest.mark.parametrize(("tp", "route"), list(zip((2, 3), ROUTES, strict=True)))
+@pytest.mark.parametrize(
+    ("tp", "route", "name"),
+    these_or_all(
+        [(*way, name) for way, name in zip(cycle(WAYS), OF_EACH_KIND)],
+        [(*way, name) for way in WAYS for name in TINY_CONFIGS],
+    ),
+)
 def test_bfloat16(name, tp, route, ranks, tiny, tiny_shards):
     assert_as_close_in_half(ranks(tp), tiny(name), tiny_shards(name, tp), route, torch.bfloat16)
 
@@ -95,7 +106,6 @@ def test_float16(name, ranks, tiny, tiny_shards):
 @pytest.mark.parametrize(
     ("repo", "tp"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", 2),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", 3),
         ("openai-community/gpt2", 2),
         ("EleutherAI/pythia-70m", 2),

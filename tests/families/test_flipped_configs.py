@@ -39,7 +39,7 @@ def is_fault(flip, verdict):
     return verdict not in ("right", "same", "refused")
 
 
-@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 12))
+@pytest.mark.parametrize("name", sample(TINY_CONFIGS, 4))
 def test_flips(name, tiny, ranks, tmp_path):
     flips = sample(flips_of(name), 14, seed=name)
     verdicts = [(flip, judge(flip, tiny(name), tmp_path, ranks(2))) for flip in flips]

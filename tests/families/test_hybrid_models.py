@@ -75,9 +75,7 @@ def rank_tokens_every_way(shards):
 
 @pytest.mark.parametrize(
     "name",
-    these_or_all(
-        ("nemotron_h", "qwen3_next", "jamba", "lfm2", "gemma4_text", "mllama"), HYBRID | MULTIMODAL
-    ),
+    these_or_all(("nemotron_h", "qwen3_next", "lfm2", "mllama"), HYBRID | MULTIMODAL),
 )
 def test_static_caches_and_beams(name, tiny, tiny_shards, ranks):
     expected = tokens_every_way(plain_model(tiny(name)))

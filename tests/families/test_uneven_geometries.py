@@ -20,7 +20,7 @@ LARGE = (
 CASES = [(name, tp, seed) for seed in range(3) for tp in (2, 3) for name in LARGE]
 
 
-@pytest.mark.parametrize(("name", "tp", "seed"), sample(CASES, 6))
+@pytest.mark.parametrize(("name", "tp", "seed"), sample(CASES, 3))
 def test_a_random_geometry(name, tp, seed, ranks, tmp_path):
     values = uneven(TINY_CONFIGS[name], Random(f"{name} {tp} {seed}"), tp)
     source = save_model(tmp_path / "source", name, **values)

@@ -6,7 +6,9 @@ import pytest
 
 import shardprep
 from support.comparing import assert_matches
+from support.flips import these_or_all
 from support.models import assert_same_tensors, plain_model, rank_files, read_tensors
+from support.tiny_configs import TINY_CONFIGS
 
 _ON_OLDEST = {"opt", "llama", "phi3", "mixtral", "bloom", "mpt", "falcon_rw", "t5", "gemma3"}
 _ON_OLDEST |= {"deepseek_v4", "glm_moe_dsa", "bamba", "nemotron_h", "qwen3_next", "gemma4"}
@@ -17,15 +19,17 @@ _SAVED_OTHERWISE |= {"gemma3", "llava", "kimi_k25"}
 
 
 def proof_of(names):
-    """A class of tests."""
+    """A class of tests. A type's further configs, for its switches, run only at the harder tp."""
+    first = {TINY_CONFIGS[name]["model_type"]: name for name in reversed(names)}
+    at_two = these_or_all([n for n in names if n in {*first.values(), *_ON_OLDEST}], names)
 
     class Proof:
         @pytest.mark.parametrize(
             ("tp", "name"),
             [
                 pytest.param(tp, n, marks=[pytest.mark.oldest] * (tp == 2 and n in _ON_OLDEST))
-                for tp in (2, 3)
-                for n in names
+                for tp, these in ((2, at_two), (3, names))
+                for n in these
             ],
         )
         def test_matches_transformers(self, name, tp, ranks, tiny, tiny_shards):
