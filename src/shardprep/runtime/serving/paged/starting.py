@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.sizes import format_size
+from shardprep.runtime.kernels.stack import has_fast_path
 from shardprep.runtime.lockstep.forward import unchecked
 from shardprep.runtime.ranks.memory import free_memory, spare_bytes
 from shardprep.runtime.serving.paged.attention import Layer, attend_plainly
@@ -38,8 +39,25 @@ def start_runner(
         pages = -(-cache_tokens // PAGE) + 2
     if pages < 4:
         raise Unsuitable("no memory is left for a cache of pages")
-    runner = together(partial(Runner, model, layers, pages, attend_plainly, _PLAIN_STEP_TOKENS))
+    if has_fast_path(model.device):
+        runner = _with_graphs(model, group, layers, pages)
+    else:
+        runner = together(partial(Runner, model, layers, pages, attend_plainly, _PLAIN_STEP_TOKENS))
     together(partial(_prove, model, runner, context))
+    return runner
+
+
+def _with_graphs(model: Any, group: Any, layers: list[Layer], pages: int) -> Runner:
+    from shardprep.runtime.serving.paged.graphs import SIZES, GraphRunner
+
+    runner, reason = _together(group, partial(GraphRunner, model, layers, pages)), ""
+    for size in reversed(SIZES):  # the rest then fit in the memory that the largest leaves
+        if why := max(_gathered(group, _together(group, partial(runner.capture, size)))):
+            reason = why
+            runner.graphs.pop(size, None)
+    runner.method += ", as CUDA graphs" if runner.graphs else ", with no CUDA graphs"
+    if reason:
+        runner.method += f"{' for some sizes' if runner.graphs else ''}, since {reason}"
     return runner
 
 
