@@ -1,0 +1,134 @@
+"""How a server starts, loses ranks and ends."""
+
+import os
+import shlex
+import shutil
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from shardprep.base.errors import UsageError
+from shardprep.cli import commands
+from shardprep.runtime.serving.placement import count_replicas, describe
+from support.processes import cli, free_port, run
+from support.serving import Server, is_gone, until
+
+ENDLESS = {"model": "model", "prompt": "a", "max_tokens": 8000, "extra_body": {"ignore_eos": True}}
+
+
+def test_replicas_fail_one_by_one(shards):
+    with Server(shards, "--replicas", 2) as server, ThreadPoolExecutor() as pool:
+        client = server.ready().client()
+        streams = [client.completions.create(stream=True, **ENDLESS) for _ in range(2)]
+        wholes = [pool.submit(client.completions.create, **ENDLESS) for _ in range(2)]
+        readers = [pool.submit(list, stream) for stream in streams]
+        until(lambda: server.metric("replica_sequences") == 4)
+        server.ranks[0][1].kill()
+        until(lambda: sum(future.done() for future in wholes + readers) == 2, 10)
+        [whole], [reader] = ([f for f in futures if f.done()] for futures in (wholes, readers))
+        assert whole.exception().status_code == 503
+        assert isinstance(reader.exception(), openai.APIError)
+        assert "replica that had this request failed" in reader.exception().message
+        assert is_gone(server.ranks[0][0])
+        server.wait_for("Replica 0 has failed, and the others go on. Rank 1 ended with status -9")
+
+        assert server.request("/health")[0] == 200 and server.metric("replica_up") == 1
+        for _ in range(2):
+            assert client.completions.create(**ENDLESS | {"max_tokens": 3}).choices
+        assert server.metric("replica_sequences", replica="1") == 2
+
+        server.ranks[1][0].kill()
+        assert server.process.wait(10) == 1
+        assert [future.exception().status_code for future in wholes] == [503, 503]
+        assert "No replica is left" in server.log and "Traceback" not in server.log
+        assert is_gone(server.ranks[1][1])
+
+
+def test_health_waits_for_the_model_and_sigterm_drains(shards):
+    port = free_port()
+    with Server(shards, "--port", port) as server:
+        rank = psutil.Process(int(server.wait_for(r"\(pid (\d+)")[1]))
+        rank.suspend()
+        server.url = f"http://127.0.0.1:{port}"
+        assert server.request("/health")[0] == 503
+        assert b"still loading" in server.request("/v1/completions", b'{"prompt": "a"}')[1]
+        rank.resume()
+        client = server.ready().client()
+        assert server.request("/health")[0] == 200
+
+        stream = client.completions.create(stream=True, **ENDLESS | {"max_tokens": 40})
+        rank.suspend()
+        os.killpg(server.process.pid, signal.SIGTERM)  # as systemd does, to the ranks too
+        until(lambda: not is_listening(port))
+        assert server.process.poll() is None
+        rank.resume()
+        assert len(list(stream)) == 40
+        assert server.process.wait(30) == 0
+        assert all(map(is_gone, server.ranks[0])) and "Traceback" not in server.log
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_no_rank_outlives_a_killed_server(shards):
+    with Server(shards, "--replicas", 2) as server:
+        server.wait_for("Replica 1: ")
+        ranks = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(ranks) == 4
+        ranks[0].suspend()  # as if it were stuck
+        server.process.kill()
+        until(lambda: all(map(is_gone, ranks)), 10)
+
+
+def test_shards_that_do_not_load(shards, tmp_path):
+    next(shutil.copytree(shards, tmp_path / "s").glob("rank-01/*")).write_bytes(b"cut")
+    error = cli("serve", tmp_path / "s", "--port", 0, "--replicas", 2, status=1).stderr
+    assert "Error: No replica is left. Rank 1:" in error and "part-00000" in error
+
+
+def test_what_is_refused_before_any_import(shards, tiny_shards, tmp_path):
+    assert "has no tokenizer" in cli("serve", tiny_shards("llama", 2), status=1).stderr
+    assert "shardprep.json" in cli("serve", tmp_path, status=1).stderr
+    assert "key is empty" in cli("serve", shards, env={"SHARDPREP_API_KEY": ""}, status=2).stderr
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        error = cli("serve", shards, "--port", taken.getsockname()[1], status=1).stderr
+    assert "already in use" in error and "--port" in error
+    script = "import sys, shardprep.cli; sys.modules['uvicorn'] = None; shardprep.cli.main()"
+    assert "[serve] extra" in run([sys.executable, "-c", script, "serve", shards], 1).stderr
+
+
+@pytest.mark.parametrize(
+    ("tp", "wanted", "gpus", "count"),
+    [(2, None, 4, 2), (2, None, 5, 2), (2, 1, 8, 1), (4, None, 0, 1), (2, 3, 0, 3)],
+)
+def test_how_many_replicas(tp, wanted, gpus, count):
+    assert count_replicas("s", tp, wanted, gpus) == count
+
+
+def test_each_replica_has_the_next_gpus():
+    assert describe(1, [70, 71], 4) == "Replica 1: tp=2 on GPU 2, 3 (pid 70, 71)"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "gpus", "sum_"), [(2, 3, "2 replica(s) x tp=2 = 4 GPUs"), (None, 1, "= 2 GPUs")]
+)
+def test_a_placement_that_cannot_work_and_its_cures(wanted, gpus, sum_, shards, tmp_path):
+    with pytest.raises(UsageError) as caught:
+        count_replicas(str(shards), 2, wanted, gpus)
+    explanation, *cures = str(caught.value).splitlines()
+    assert f"{sum_}, and {gpus} are usable" in explanation and len(cures) == 2
+    for cure in cures:
+        *splitting, serving = (shlex.split(part, comments=True) for part in cure.split("&&"))
+        for words in splitting:
+            cli(*words[1:], cwd=tmp_path)
+        given = commands.commands["serve"].make_context("", serving[serving.index("serve") + 1 :])
+        tp = len(list((tmp_path / given.params["shards"]).glob("rank-*")))
+        visible = 0 if serving[0] == "CUDA_VISIBLE_DEVICES=" else gpus
+        assert tp and count_replicas("s", tp, given.params["replicas"], visible)

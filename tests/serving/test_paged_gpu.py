@@ -1,0 +1,114 @@
+"""The attention kernel against the plain path, and whole steps and servers as CUDA graphs.
+
+With Triton installed and TRITON_INTERPRET=1, the kernel's tests also run on a CPU.
+"""
+
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from shardprep.runtime.serving.paged.attention import Layer, attend_plainly
+from shardprep.runtime.serving.paged.layout import PAGE, Inputs, lay_out
+from shardprep.runtime.serving.wire import Span
+from support.batching import assert_as_alone, jobs_of, served
+from support.models import plain_model, random_model
+from support.serving import Server, byte_tokenizer
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
+pytestmark = pytest.mark.gpu
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+
+# NCCL refuses several ranks on one card, unless it takes them for separate hosts.
+ON_ONE_CARD = """
+import os
+os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_IB_DISABLE="1")
+os.register_at_fork(after_in_child=lambda: os.environ.update(NCCL_HOSTID=str(os.getpid())))
+if __name__ == "__main__":
+    from shardprep.cli import main
+    from shardprep.runtime.serving import placement
+    placement.count_replicas = lambda *_: 1
+    main()
+"""
+
+
+@pytest.mark.skipif(not (HAS_GPU or os.environ.get("TRITON_INTERPRET")), reason="needs Triton")
+@pytest.mark.parametrize(
+    ("dtype", "heads", "key_heads", "key", "value", "window", "cap", "sinks"),
+    [
+        (torch.bfloat16, 8, 2, 128, 128, 0, 0.0, False),
+        (torch.float16, 7, 1, 64, 64, 40, 0.0, True),
+        (torch.float32, 2, 2, 24, 8, 0, 1.5, False),
+    ],
+)
+@pytest.mark.parametrize(
+    ("steps", "size"),
+    [([(700, 1)], 1), ([(0, 1), (95, 1), (30, 7)], 16), ([(64, 1), (5, 150)], 192)],
+)
+def test_the_kernel(steps, size, dtype, heads, key_heads, key, value, window, cap, sinks):
+    from shardprep.runtime.serving.paged.kernel import attend_in_tiles
+
+    torch.manual_seed(0)
+    dtype = torch.float16 if dtype == torch.bfloat16 and not HAS_GPU else dtype  # NumPy has none
+    pages = iter(torch.randperm(40).tolist())
+    spans = [
+        Span([0] * count, start, [next(pages) for _ in range(0, start + count, PAGE)], 0)
+        for start, count in steps
+    ]
+    parts = vars(lay_out(spans, size, 40)).values()
+    inputs = Inputs(*(torch.tensor(part, device=DEVICE) for part in parts), spans)
+    sinks = torch.randn(heads, device=DEVICE) if sinks else None
+    layer = Layer((key_heads, key), (key_heads, value), dtype, key**-0.5, window, cap, sinks)
+    shapes = (size, heads + 3, key), (41 * PAGE, *layer.key_shape), (41 * PAGE, *layer.value_shape)
+    queries, keys, values = (torch.randn(shape, device=DEVICE).to(dtype) for shape in shapes)
+    arguments = queries[:, :heads], keys, values, layer, inputs
+    actual, expected = attend_in_tiles(*arguments), attend_plainly(*arguments)
+    real, tolerance = sum(count for _, count in steps), max(2 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(actual[:real], expected[:real], atol=tolerance, rtol=tolerance)
+    assert actual.isfinite().all()
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "name", ["llama", "gemma3_text", "opt", "gpt_oss", "qwen3_moe", "deepseek_v3"]
+)
+def test_steps_on_a_gpu(name):
+    model, jobs = random_model(name).to(DEVICE), jobs_of([100, 2, 90, 33], 20)
+    for job in jobs[1:]:  # so that most steps fit a graph
+        job.scores_prompt = False
+    method, answers = served(model, jobs, step_tokens=200)
+    assert method.endswith("as CUDA graphs")
+    assert_as_alone(model, jobs, answers, tolerance=1e-3)
+
+
+@needs_gpu
+def test_a_server_with_graphs_over_nccl(source, shards, tmp_path):
+    def ask(length):
+        options = {"max_tokens": 24, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+        body = json.dumps({"prompt": [7 + length] * length, **options}).encode()
+        return json.loads(server.request("/v1/completions", body)[1])["choices"][0]["text"]
+
+    def continued(length):
+        tokens = plain.generate(
+            torch.full((1, length), 7 + length), max_new_tokens=24, eos_token_id=509
+        )
+        return byte_tokenizer().decode(tokens[0, length:], skip_special_tokens=True)
+
+    (tmp_path / "main.py").write_text(ON_ONE_CARD)
+    lengths, plain = [1, 5, 40, 200, 33, 64], plain_model(source)
+    with Server(
+        shards, "--cache-tokens", 4096, command=[sys.executable, tmp_path / "main.py"]
+    ) as server:
+        expected = list(map(continued, lengths))
+        assert "as CUDA graphs." in server.ready().log
+        with ThreadPoolExecutor(len(lengths)) as pool:
+            assert list(pool.map(ask, lengths)) == expected
+        sampled = json.dumps(
+            {"prompt": "a", "top_p": 0.9, "seed": 1, "presence_penalty": 1}
+        ).encode()
+        first, second = (json.loads(server.request("/v1/completions", sampled)[1]) for _ in "12")
+        assert first["choices"] == second["choices"]
