@@ -6,10 +6,12 @@ for all the parts that it will write, and the claim in the output proves that it
 
 import logging
 import os
+import re
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager, nullcontext, suppress
+from contextlib import chdir, contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -75,7 +77,8 @@ def connected(address: str) -> Iterator[None]:
             "Give --ray the address that `ray start --head` printed, or auto on one of its nodes."
         ) from None
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # where Ray reports a worker's death; stdout is results
+            yield
     finally:
         ray.shutdown()
 
@@ -168,7 +171,9 @@ def _knock(address: str) -> None:
 
 def _explained(error: Exception) -> Exception:
     if isinstance(error, RayTaskError) and isinstance(error.cause, ShardprepError):
-        return ShardprepError(f"The Ray worker on {error.ip} failed. {error.cause}")
+        node = re.search(r"\bip=([\w.:]+)", str(error))  # no attribute has it
+        who = f"The Ray worker on {node[1]}" if node else "A Ray worker"
+        return ShardprepError(f"{who} failed. {error.cause}")
     return ShardprepError(
         f"Ray could not finish a part ({type(error).__name__}: {_gist(error)}). {_SAME_EVERYWHERE} "
         "Run the same command again: it keeps what is done."
