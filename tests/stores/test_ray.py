@@ -1,0 +1,102 @@
+"""`split --ray`, on a cluster of two nodes."""
+
+import ipaddress
+import json
+import re
+from contextlib import closing
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from support.hub import Hub
+from support.models import folder_bytes, rank_files
+from support.processes import SHARDPREP, finish, start
+from support.proxy import Hold, Proxy
+from support.ray_cluster import RayCluster
+from support.stores import environment_for
+
+
+@pytest.fixture(scope="module")
+def site(s3, tmp_path_factory):
+    """Each node reaches the store through a proxy of its own, and has its own Hub cache."""
+    with closing(Proxy(s3.port)) as first, closing(Proxy(s3.port)) as second, closing(Hub()) as hub:
+        environments = [
+            environment_for(proxy.url) | hub.environment(tmp_path_factory.mktemp("node"))
+            for proxy in (first, second)
+        ]
+        with closing(RayCluster(environments)) as cluster:
+            yield SimpleNamespace(cluster=cluster, proxies=[first, second], hub=hub)
+
+
+@pytest.fixture
+def split(site, medium, tmp_path):
+    """Starts the command, in tmp_path."""
+    for proxy in site.proxies:
+        proxy.requests.clear()
+        proxy.interfere = lambda request: None
+
+    def run(model, output, *more, address=site.cluster.address):
+        options = ["--tp", medium[1]["tp"], "--max-part-size", medium[1]["max_part_size"]]
+        options += ["--model", model, "--output", output, "--ray", address, "--json", *more]
+        env = site.cluster.environment | site.hub.environment(tmp_path / "home")
+        return start([*SHARDPREP, "split", *options], env, cwd=tmp_path)
+
+    return run
+
+
+def test_from_store_to_store(site, split, s3, stored, bucket, medium):
+    result = finish(split(stored(medium[0]), bucket))
+    assert s3.files(bucket) == folder_bytes(medium[2])
+    shown = list(map(int, re.findall(r"Splitting: +(\d+)%", result.stderr)))
+    assert shown == sorted(shown) and (shown[0], shown[-1]) == (0, 100)  # one bar
+    assert json.loads(result.stdout)["parts"] > 2
+    for proxy in site.proxies:  # each node wrote parts, and read the source's config once
+        assert any(request.size and "/rank-" in request.path for request in proxy.requests)
+        assert not any(request.size and ".json" in request.path for request in proxy.requests)
+        assert sum(request.path.endswith("/config.json") for request in proxy.requests) == 1
+    for process in site.cluster.processes():
+        listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
+        for host in (ipaddress.ip_address(connection.laddr.ip) for connection in listening):
+            assert (getattr(host, "ipv4_mapped", None) or host).is_loopback, process.cmdline()
+
+
+@pytest.mark.parametrize("kind", ["store", "shared disk"])
+def test_a_worker_is_killed(kind, site, split, s3, stored, bucket, medium, tmp_path):
+    def has_begun():
+        return s3.unfinished(bucket) if kind == "store" else list(tmp_path.glob("out/*/*.tmp"))
+
+    def is_large(request):
+        return request.is_chunk if kind == "store" else len(request.span) > 10**5
+
+    hold = Hold(site.proxies[1], is_large, "reset")
+    process = split(stored(medium[0]), bucket if kind == "store" else "out")
+    hold.wait()
+    assert has_begun()
+    (worker,) = site.cluster.workers(1)
+    worker.kill()
+    hold.released.set()
+    assert json.loads(finish(process).stdout)["tp"] == 2
+    written = s3.files(bucket) if kind == "store" else folder_bytes(tmp_path / "out")
+    assert written == folder_bytes(medium[2]) and not has_begun()
+
+
+def test_an_engine_s_layout(split, s3, stored, bucket, tiny, tiny_shards):
+    finish(split(stored(tiny("llama")), bucket, "--layout", "vllm", "--dtype", "bfloat16"))
+    assert s3.files(bucket) == folder_bytes(
+        tiny_shards("llama", 2, layout="vllm", dtype="bfloat16")
+    )
+
+
+def test_from_the_hub_at_the_driver_s_commit(site, split, medium, tiny, tmp_path):
+    commit = site.hub.publish("org/model", medium[0])
+
+    def move_the_branch(request):
+        if (tmp_path / "out/shardprep.journal").exists():
+            site.hub.interfere = lambda request: None
+            site.hub.publish("org/model", tiny("llama"))
+
+    site.hub.interfere = move_the_branch
+    assert json.loads(finish(split("org/model", "out")).stdout)["source"]["commit"] == commit
+    assert rank_files(tmp_path / "out") == rank_files(medium[2])
+    assert site.hub.repos["org/model"].refs["main"] != commit
