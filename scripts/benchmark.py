@@ -7,6 +7,7 @@ python scripts/benchmark.py cast WORK      host memory while four CPU ranks load
 python scripts/benchmark.py load WORK      loading and decoding on a GPU
 python scripts/benchmark.py kernels WORK   products with packed weights, on a GPU
 python scripts/benchmark.py packed WORK    the room that quantized shards take, on disk and on a GPU
+python scripts/benchmark.py serve WORK     the server on a GPU, against `transformers serve`
 python scripts/benchmark.py zero WORK      merging a ZeRO-3 checkpoint, against zero_to_fp32.py
 
 WORK is a folder on the disk to measure. Generated models stay there for the next run.

@@ -156,8 +156,11 @@ def test_exit_codes(arguments, status, words, tmp_path):
 def test_every_command_is_a_function_and_is_documented():
     page = (ROOT / "docs/commands.md").read_text()
     for name, command in commands.commands.items():
-        section = page.split(f"\n## {name}\n")[1].split("\n## ")[0]
-        options = {option.name for option in command.params} - {"as_json"}
-        assert options == inspect.signature(getattr(shardprep, name)).parameters.keys()
+        if name == "serve":  # which takes its process over, and has a page of its own
+            section = (ROOT / "docs/server.md").read_text()
+        else:
+            section = page.split(f"\n## {name}\n")[1].split("\n## ")[0]
+            options = {option.name for option in command.params} - {"as_json"}
+            assert options == inspect.signature(getattr(shardprep, name)).parameters.keys()
         flags = {flag for option in command.params for flag in option.opts if flag[0] == "-"}
         assert {flag for flag in flags if flag not in section} == set()
