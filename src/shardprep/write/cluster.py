@@ -76,11 +76,11 @@ def connected(address: str) -> Iterator[None]:
             f"The Ray cluster at {without_secrets(address)} can't be joined ({_gist(error)}). "
             "Give --ray the address that `ray start --head` printed, or auto on one of its nodes."
         ) from None
-    try:
-        with redirect_stdout(sys.stderr):  # where Ray reports a worker's death; stdout is results
+    with redirect_stdout(sys.stderr):  # Ray reports failed tasks there, also as it shuts down
+        try:
             yield
-    finally:
-        ray.shutdown()
+        finally:
+            ray.shutdown()
 
 
 def write_parts(
