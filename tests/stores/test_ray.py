@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import re
+import socket
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -43,6 +44,12 @@ def split(site, medium, tmp_path):
         return start([*SHARDPREP, "split", *options], env, cwd=tmp_path)
 
     return run
+
+
+def error_of(process):
+    result = finish(process, status=1)
+    assert "Traceback" not in result.stderr, result.stderr
+    return json.loads(result.stdout)["error"]
 
 
 def test_from_store_to_store(site, split, s3, stored, bucket, medium):
@@ -100,3 +107,17 @@ def test_from_the_hub_at_the_driver_s_commit(site, split, medium, tiny, tmp_path
     assert json.loads(finish(split("org/model", "out")).stdout)["source"]["commit"] == commit
     assert rank_files(tmp_path / "out") == rank_files(medium[2])
     assert site.hub.repos["org/model"].refs["main"] != commit
+
+
+def test_nodes_that_see_another_output(site, split, bucket, medium):
+    for node in site.proxies:
+        node.interfere = lambda r: (404, {}, b"") if r.path.endswith(".journal") else None
+    assert f"does not see this split in {bucket}" in error_of(split(medium[0], bucket))
+
+
+def test_a_wrong_address(split, medium, tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        process = split(medium[0], "out", address=f"127.0.0.1:{closed.getsockname()[1]}")
+        assert "can't be joined ([Errno 111] Connection refused)" in error_of(process)
+    assert not (tmp_path / "out").exists()
