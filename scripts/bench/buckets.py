@@ -1,0 +1,28 @@
+"""MinIO on loopback, with a generated model in it."""
+
+import os
+import shutil
+import sys
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+
+from support.stores import S3, environment_for, is_cloud_variable
+
+
+@contextmanager
+def serving(model, work):
+    """Yields the server and the model's URL. Commands started meanwhile know no other store."""
+    shutil.rmtree(folder := work / "minio", ignore_errors=True)
+    with closing(S3(folder)) as server:
+        for name in filter(is_cloud_variable, list(os.environ)):
+            del os.environ[name]
+        os.environ.update(environment_for(server.url), SHARDPREP_CACHE=str(folder / "cache"))
+        yield server, server.upload(model, f"{server.new_bucket()}/{model.name}")
+    shutil.rmtree(folder)
+
+
+def empty(server, url):
+    for name in server.names(url):
+        server.delete(f"{url}/{name}")
