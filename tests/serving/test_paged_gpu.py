@@ -85,6 +85,22 @@ def test_steps_on_a_gpu(name):
     assert_as_alone(model, jobs, answers, tolerance=1e-3)
 
 
+def judged_in_the_rank(folder):
+    from shardprep.runtime.shards import Shards, engine_of
+
+    shards, jobs = Shards(folder), jobs_of([40, 2, 9], 8)
+    model = engine_of(shards).module
+    method, answers = served(model, jobs, shards.group)
+    assert_as_alone(model, jobs, answers, tolerance=5e-3)
+    return method
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_quantized_shards(name, ranks, tiny_shards):
+    [method] = ranks(1).run(judged_in_the_rank, tiny_shards(name, 1, quantize="int8"))
+    assert method.endswith("as CUDA graphs" if HAS_GPU else "1,024 tokens")
+
+
 @needs_gpu
 def test_a_server_with_graphs_over_nccl(source, shards, tmp_path):
     def ask(length):
