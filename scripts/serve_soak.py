@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import warnings
 from collections import Counter
 from contextlib import contextmanager, suppress
 
@@ -91,7 +92,9 @@ async def soak(server, url, options):
     async def watch():
         for _ in range(10):
             await asyncio.sleep(seconds / 10)
-            samples.append([process.memory_info().rss for process in processes])
+            # Without mapped files, which the kernel may drop, and so hide a leak.
+            uses = [process.memory_info() for process in processes]
+            samples.append([use.rss - use.shared for use in uses])
             print(
                 done.total(), "requests; MB:", *(size // 10**6 for size in samples[-1]), flush=True
             )
@@ -121,5 +124,6 @@ if __name__ == "__main__":
     parser.add_argument("--pause", type=float, default=0.3, help="a client's mean, in seconds")
     parser.add_argument("server_options", nargs="*")
     arguments = parser.parse_intermixed_args()
+    warnings.filterwarnings("ignore", "deprecated$")  # the client's view of /v1/completions
     with serving(arguments.shards, arguments.server_options) as started:
         asyncio.run(soak(*started, arguments))
