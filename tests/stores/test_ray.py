@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+import shardprep
 from support.hub import Hub
 from support.models import folder_bytes, rank_files
 from support.processes import SHARDPREP, finish, start
-from support.proxy import Hold, Proxy
+from support.proxy import Hold, Proxy, error
 from support.ray_cluster import RayCluster
 from support.stores import environment_for
 
@@ -107,6 +108,22 @@ def test_from_the_hub_at_the_driver_s_commit(site, split, medium, tiny, tmp_path
     assert json.loads(finish(split("org/model", "out")).stdout)["source"]["commit"] == commit
     assert rank_files(tmp_path / "out") == rank_files(medium[2])
     assert site.hub.repos["org/model"].refs["main"] != commit
+
+
+def test_a_node_that_is_refused_and_a_resume_without_ray(site, split, s3, bucket, medium, proxy):
+    source, options, expected = medium
+    denied = error(403, "AccessDenied", "Access Denied.")
+    for node in site.proxies:
+        node.interfere = lambda r: denied if r.method != "HEAD" and "part-00002" in r.path else None
+    message = error_of(split(source, bucket))
+    assert "worker on 127.0.0.1 failed" in message and "HTTP 403 AccessDenied" in message
+    proxy.requests.clear()
+    shardprep.split(source, output=bucket, **options)
+    assert s3.files(bucket) == folder_bytes(expected) and not s3.unfinished(bucket)
+    done = {
+        r.path for node in site.proxies for r in node.requests if r.size and "journal." in r.path
+    }
+    assert done and not done & {request.path for request in proxy.requests if request.size}
 
 
 def test_nodes_that_see_another_output(site, split, bucket, medium):
