@@ -8,6 +8,8 @@ python scripts/benchmark.py load WORK      loading and decoding on a GPU
 python scripts/benchmark.py kernels WORK   products with packed weights, on a GPU
 python scripts/benchmark.py packed WORK    the room that quantized shards take, on disk and on a GPU
 python scripts/benchmark.py serve WORK     the server on a GPU, against `transformers serve`
+python scripts/benchmark.py stores WORK    a split between buckets, against the client's own copy
+python scripts/benchmark.py cluster WORK   split --ray on four capped nodes, against one
 python scripts/benchmark.py zero WORK      merging a ZeRO-3 checkpoint, against zero_to_fp32.py
 
 WORK is a folder on the disk to measure. Generated models stay there for the next run.
