@@ -105,6 +105,12 @@ def test_every_command_understands_it(model, kind, quantized, tmp_path):
     assert shardprep.plan(declared)["weight_bytes"] == pytest.approx(whole, rel=0.07)
 
 
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_dequantizing_is_announced(dtype, quantized, tmp_path, capsys):
+    shardprep.split(quantized("dense", "modelopt nvfp4")[0], 2, tmp_path, dtype=dtype)
+    assert ("NVFP4 weights are dequantized" in capsys.readouterr().err) == bool(dtype)
+
+
 @pytest.mark.parametrize(
     ("name", "kind"),
     [

@@ -16,6 +16,7 @@ from shardprep.base.sizes import parse_size
 from shardprep.checkpoints.licence import read_licence
 from shardprep.checkpoints.side_files import read_side_files
 from shardprep.checkpoints.with_config import parts_of
+from shardprep.encodings.encoding import encoding_names
 from shardprep.encodings.quantizing import check_quantize
 from shardprep.geometry.plan import check_tp, make_plan
 from shardprep.layouts import choose_layout
@@ -121,6 +122,9 @@ def _prepare(
     side_files |= {"config.json": dump_object(contents.config), **chosen.extra_files(plan)}
     for note in source.notes:
         say(note)
+    if source.model.has_source_codes and not prepared.has_source_codes:
+        names = " and ".join(encoding_names(source.model.encodings))
+        say(f"The source's {names} weights are dequantized, as --dtype or --quantize asks.")
     if not has_tokenizer(side_files):
         say(f"Warning: {location.label} has no tokenizer. To include one, add --tokenizer MODEL.")
 
