@@ -38,9 +38,10 @@ def _rank(rank, count, port, function, args):
     torch.set_num_threads(max(1, os.cpu_count() // count))
     if 0 < torch.cuda.device_count() < count:  # NCCL must take them for separate hosts
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    from shardprep.runtime import shards
+    from shardprep.runtime import building, shards  # noqa: F401
+    from shardprep.runtime.ranks.world import join
 
-    _, device = shards.join()  # as loading does, but before the clock starts
+    _, device = join()  # as loading does, but before the clock starts
     torch.zeros(1, device=device)
     torch.distributed.barrier()
     result = pickle.dumps(function(*args))

@@ -17,11 +17,11 @@ def weights_of(route, folder):
 
 
 def reads_before_the_skeleton(folder):
-    from shardprep.runtime import shards
+    from shardprep.runtime import building
     from shardprep.runtime.transfer import batches
     from shardprep.runtime.transfer.part_reader import PartReader
 
-    began, read, build, seen = threading.Event(), PartReader.__call__, shards.build_skeleton, []
+    began, read, build, seen = threading.Event(), PartReader.__call__, building.build_skeleton, []
 
     def noted_read(*arguments):
         began.set()
@@ -34,7 +34,7 @@ def reads_before_the_skeleton(folder):
     with (
         mock.patch.object(batches, "BATCH_BYTES", 2**16),
         mock.patch.object(PartReader, "__call__", noted_read),
-        mock.patch.object(shards, "build_skeleton", late_build),
+        mock.patch.object(building, "build_skeleton", late_build),
     ):
         shardprep.load(folder)
     return seen

@@ -247,15 +247,16 @@ def test_save_pretrained_names_merge(ranks, shards):
 
 
 def load_with_little_memory(folder, free, device=None):
-    from shardprep.runtime import shards
+    from shardprep.runtime import building
     from shardprep.runtime.loading import room
+    from shardprep.runtime.ranks import memory
 
     def check_room(*arguments):
         room.check_room(*arguments[:-1], torch.device(device))
 
     with (
-        mock.patch.object(shards, "free_memory", return_value=free),
-        mock.patch.object(shards, "check_room", check_room),
+        mock.patch.object(memory, "free_memory", return_value=free),
+        mock.patch.object(building, "check_room", check_room),
     ):
         shardprep.load(folder)
 

@@ -1,34 +1,39 @@
-"""The two ways to load shards."""
+"""The two ways to load shards.
 
+Nothing here imports torch until it is called, so that the disk and the GPU work during the imports.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
 from contextlib import closing
-from typing import Any, NoReturn
-
-import deepspeed
-import torch
-import torch.distributed as dist
-import transformers
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from shardprep import families
 from shardprep.base.dtypes import NAMES, parse_dtype
-from shardprep.base.errors import ShardprepError
+from shardprep.base.errors import ShardprepError, missing_extra
 from shardprep.base.messages import say
 from shardprep.checkpoints.checkpoint import read_config
-from shardprep.encodings.settings import without_settings
 from shardprep.layouts.deepspeed import DEEPSPEED_JSON, RECEIVER
-from shardprep.runtime.loading.rank_files import find_rank_files
-from shardprep.runtime.loading.reader import Reader
-from shardprep.runtime.loading.receiver import INJECTION_POLICY, Receiver
-from shardprep.runtime.loading.room import check_room
-from shardprep.runtime.loading.slots import TORCH_TYPES, dtypes_of, make_slots
-from shardprep.runtime.lockstep.replica import keep_in_step
-from shardprep.runtime.model.packing import Packing
-from shardprep.runtime.model.skeleton import build_skeleton
-from shardprep.runtime.model.surgery import cut_model, model_options
-from shardprep.runtime.processor import load_processor
-from shardprep.runtime.ranks.memory import free_memory
-from shardprep.runtime.ranks.world import join
+from shardprep.runtime.loading.overrides import as_json, overridden
+from shardprep.runtime.start.driver import likely_context
+from shardprep.runtime.start.garbage import no_collections
+from shardprep.runtime.start.read_ahead import ReadAhead, likely_parts
 from shardprep.shards.side_files import has_tokenizer
+from shardprep.shards.weights import stored_form
 from shardprep.storage.addresses import StrPath
+
+if TYPE_CHECKING:
+    import torch
+    import torch.distributed as dist
+
+    from shardprep.runtime.loading.reader import Reader
+
+for _module in ("deepspeed", "torch", "transformers"):
+    if find_spec(_module) is None:
+        raise missing_extra(_module)
 
 
 class Shards:
@@ -54,14 +59,25 @@ class Shards:
         cache_dir: StrPath | None = None,
         attn_implementation: str | None = None,
         round_activations: bool = False,
+        cuda_graph: bool = False,
+        config: Mapping[str, Any] | None = None,
     ) -> None:
-        wanted = None if dtype is None else parse_dtype(dtype)
-        self._world, device = join()
-        self._files = find_rank_files(self._world, path, revision, token, cache_dir)
-        self._attn_implementation, self._rounds = attn_implementation, round_activations
+        wanted, self._overrides = None if dtype is None else parse_dtype(dtype), as_json(config)
+        self._choices = attn_implementation, round_activations, bool(cuda_graph)
+        read_ahead = ReadAhead()
+        weakref.finalize(self, read_ahead.close)
+        read_ahead.start(likely_parts(path))
+        with no_collections(), likely_context():
+            from shardprep.runtime.loading.policy import INJECTION_POLICY
+            from shardprep.runtime.loading.rank_files import find_rank_files
+            from shardprep.runtime.ranks.world import join
+
+            self._world, device = join()
+            self._files = find_rank_files(self._world, path, revision, token, cache_dir)
+        read_ahead.start(file.path for _, file in self._files.parts if file.path)
         tp = self._files.manifest.plan.tp
         self._group = self._world.group(tp, device)
-        self._dtype = self._agree_on_dtype(wanted)
+        self._dtype = self._agree_on_settings(wanted)
 
         self.device: torch.device = device
         self.rank: int = self._group.rank
@@ -89,8 +105,11 @@ class Shards:
             self._files.fetch_parts()
         return self._build_model(None)
 
+    @no_collections()
     def tokenizer(self, **options: Any) -> Any:
         """The tokenizer stored with the shards. `options` go to `AutoTokenizer.from_pretrained`."""
+        import transformers
+
         folder = self._files.folder
         if not has_tokenizer(folder.names()):
             raise ShardprepError(
@@ -101,47 +120,51 @@ class Shards:
 
     def processor(self, **options: Any) -> Any:
         """The stored processor of images and text. `options` go to `AutoProcessor`."""
+        from shardprep.runtime.processor import load_processor
+
         return load_processor(self._files.folder, options)
 
+    @no_collections()
     def _build_model(self, reader: Reader | None) -> Any:
-        files, manifest = self._files, self._files.manifest
-        with self._world.together():  # before any rank has taken memory that they share
-            config, free = read_config(files.folder), free_memory(self.device)
-            packing = Packing(manifest, families.describe(config), self.rank, self._rounds)
-            blueprint, logical = packing.blueprint, packing.logical()
-        with self._world.together():
-            if reader:
-                reader.start(blueprint, self._dtype, free)
-            options = model_options(blueprint, logical)
-            if self._attn_implementation:
-                options["attn_implementation"] = self._attn_implementation
-            model = build_skeleton(
-                files.folder.path, without_settings(config), blueprint, self._dtype, options
-            )
-            cut_model(model, blueprint, logical, self._group, self.device)
-            packing.empty(model, dtypes_of(model))
-            slots = make_slots(model, packing, manifest, self.rank, self.device)
-            check_room(slots, packing, manifest, free, self.device)
-        receiver = Receiver(model, slots, packing, files, self._world, self.device)
-        keep_in_step(model, blueprint, self._group, self.device, receiver.require_loaded)
-        model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
-        return model
+        from shardprep.runtime.ranks.memory import free_memory
+        from shardprep.runtime.start.warm_up import warming_up
 
-    def _agree_on_dtype(self, wanted: str | None) -> torch.dtype:
+        files, world = self._files, self._world
+        with world.together():  # before any rank has taken memory that they share
+            config = overridden(read_config(files.folder), self._overrides)
+            blueprint, free = families.describe(config), free_memory(self.device)
+        with warming_up(self._group, self.device, self._dtype):
+            with world.together():
+                if reader:
+                    reader.start(stored_form(files.manifest, blueprint)[0], self._dtype, free)
+                from shardprep.runtime.building import Choices, build_model
+            choices = Choices(self._dtype, *self._choices)
+            return build_model(
+                files, config, blueprint, choices, world, self._group, self.device, free
+            )
+
+    def _agree_on_settings(self, wanted: str | None) -> torch.dtype:
+        """Returns the dtype."""
+        import deepspeed
+
+        from shardprep.runtime.loading.torch_types import TORCH_TYPES
+
         code = wanted or self._files.manifest.dtype
         usable = TORCH_TYPES[code] in deepspeed.get_accelerator().supported_dtypes()
-        votes = self._world.gather((code, usable))
-        if len({code for code, _ in votes}) > 1:
-            raise ShardprepError(
-                "The ranks asked for different dtypes. Give them all the same one."
-            )
+        mine = {"dtypes": code, "config=": ascii(self._overrides), "cuda_graph=": self._choices[-1]}
+        votes = self._world.gather((mine, usable))
+        for name, value in mine.items():
+            if any(theirs[name] != value for theirs, _ in votes):
+                raise ShardprepError(
+                    f"The ranks asked for different {name}. Give them all the same one."
+                )
         if all(usable for _, usable in votes):
             return TORCH_TYPES[code]
         if wanted:
             raise ShardprepError(f"This device can't run {NAMES[code]}. Use float32 instead.")
         if self._world.rank == 0:
             say(f"This device can't run {NAMES[code]}, so the weights are loaded as float32.")
-        return torch.float32
+        return TORCH_TYPES["F32"]
 
 
 def load(
@@ -154,6 +177,8 @@ def load(
     attn_implementation: str | None = None,
     verify: bool = False,
     round_activations: bool = False,
+    cuda_graph: bool = False,
+    config: Mapping[str, Any] | None = None,
 ) -> Any:
     """Load this rank's share and return DeepSpeed's `InferenceEngine`. Call it on every rank.
 
@@ -167,11 +192,18 @@ def load(
         cache_dir=cache_dir,
         attn_implementation=attn_implementation,
         round_activations=round_activations,
+        cuda_graph=cuda_graph,
+        config=config,
     )
     return engine_of(shards, verify)
 
 
+@no_collections()
 def engine_of(shards: Shards, verify: bool = False) -> Any:
+    import deepspeed
+
+    from shardprep.runtime.loading.reader import Reader
+
     with closing(Reader(shards._files, shards.rank, shards.device, verify)) as reader:
         model = shards._build_model(reader)
         with shards._world.together():
@@ -183,10 +215,3 @@ def engine_of(shards: Shards, verify: bool = False) -> Any:
         except Exception as error:
             getattr(model, RECEIVER).abandon(error)
             raise
-
-
-def _whole_only(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ShardprepError(
-        "This model holds one rank's share, so it can't be saved or resized. For an ordinary "
-        "checkpoint, run `shardprep merge SHARDS --output DIR`."
-    )

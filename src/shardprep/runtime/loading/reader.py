@@ -1,6 +1,7 @@
 """Fills a rank's slots by reading its files directly, while the model is being built."""
 
 from math import prod
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor
 from shardprep.base.dtypes import FLOATS, WIDTH, Array
 from shardprep.families.blueprint import Blueprint
 from shardprep.runtime.loading.rank_files import RankFiles
-from shardprep.runtime.loading.receiver import Receiver
-from shardprep.runtime.loading.slots import TORCH_TYPES
+from shardprep.runtime.loading.torch_types import TORCH_TYPES
 from shardprep.runtime.ranks.memory import spare_bytes
 from shardprep.runtime.transfer.batches import Blocks, Read
 from shardprep.runtime.transfer.part_reader import reader_of
 from shardprep.runtime.transfer.transfer import Transfer
 from shardprep.shards.checks import check_part_data, check_part_identity, piece_bounds
+
+if TYPE_CHECKING:  # reading begins before the model's code is imported
+    from shardprep.runtime.loading.receiver import Receiver
 
 
 class Reader:
@@ -52,7 +55,7 @@ class Reader:
                 self._early[index] = torch.empty(shapes[index], dtype=stored, device=self._device)
                 self._submit(index, self._early[index].view(-1))
 
-    def fill(self, receiver: Receiver) -> None:
+    def fill(self, receiver: "Receiver") -> None:
         """Begin on the rest. The receiver waits for them when it installs the weights."""
         for index in self._places:
             slot = receiver.slots[index]

@@ -34,13 +34,6 @@ HOW_TO_LOAD = (
 _ALIBI_BUILDERS = ("build_alibi_tensor", "build_mpt_alibi_tensor")
 
 
-class _Absent(nn.Module):
-    """In no model. A policy for it keeps DeepSpeed from cutting anything a second time."""
-
-
-INJECTION_POLICY = {_Absent: (RECEIVER,)}
-
-
 class _Inlet:
     """As much of a tensor as DeepSpeed's loader touches."""
 

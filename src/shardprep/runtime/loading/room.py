@@ -8,7 +8,8 @@ from shardprep.base.errors import ShardprepError
 from shardprep.base.sizes import format_size
 from shardprep.geometry.axes import Axes
 from shardprep.geometry.plan import rank_bytes
-from shardprep.runtime.loading.slots import TORCH_TYPES, Slot, share_bytes
+from shardprep.runtime.loading.slots import Slot, share_bytes
+from shardprep.runtime.loading.torch_types import TORCH_TYPES
 from shardprep.runtime.model.packing import Packing
 from shardprep.runtime.ranks.launch import local_size
 from shardprep.runtime.ranks.memory import OVERRIDE, spare_bytes

@@ -14,23 +14,10 @@ from shardprep.base.dtypes import FLOATS
 from shardprep.base.errors import some_of
 from shardprep.families.blueprint import Stack
 from shardprep.geometry.cuts import Shape
+from shardprep.runtime.loading.torch_types import TORCH_TYPES
 from shardprep.runtime.model.packing import Packing
 from shardprep.runtime.model.surgery import mismatch
 from shardprep.shards.manifest import Manifest
-
-TORCH_TYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-}
 
 
 @dataclass(eq=False)

@@ -4,8 +4,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 # By file system: the file with the limit, and the line of memory.stat that can't be reclaimed.
 _NAMES = {"cgroup2": ("memory.max", "anon"), "cgroup": ("memory.limit_in_bytes", "total_rss")}
+
+
+def free_on_host() -> int:
+    return min([int(psutil.virtual_memory().available), *cgroup_room()])
 
 
 def cgroup_room(process: Path = Path("/proc/self")) -> Iterator[int]:

@@ -2,11 +2,10 @@
 
 import os
 
-import psutil
 import torch
 
 from shardprep.base.sizes import parse_size
-from shardprep.runtime.ranks.cgroups import cgroup_room
+from shardprep.runtime.ranks.cgroups import free_on_host
 from shardprep.runtime.ranks.launch import local_size
 
 OVERRIDE = "SHARDPREP_FREE_MEMORY"
@@ -19,12 +18,8 @@ def free_memory(device: torch.device) -> int | None:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         # A GPU that shares the host's memory counts the page cache as used.
         unified = torch.cuda.get_device_properties(device).is_integrated
-        return cached + (_free_on_host() if unified else torch.cuda.mem_get_info(device)[0])
-    return _free_on_host() if device.type == "cpu" else None
-
-
-def _free_on_host() -> int:
-    return min([int(psutil.virtual_memory().available), *cgroup_room()])
+        return cached + (free_on_host() if unified else torch.cuda.mem_get_info(device)[0])
+    return free_on_host() if device.type == "cpu" else None
 
 
 def spare_bytes(share: int, free: int | None, device: torch.device) -> int:

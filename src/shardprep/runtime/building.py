@@ -1,0 +1,70 @@
+"""One rank's model, ready for its weights. Importing this takes seconds."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from shardprep.base.errors import ShardprepError
+from shardprep.encodings.settings import without_settings
+from shardprep.families.blueprint import Blueprint
+from shardprep.runtime.loading.rank_files import RankFiles
+from shardprep.runtime.loading.receiver import Receiver
+from shardprep.runtime.loading.room import check_room
+from shardprep.runtime.loading.slots import dtypes_of, make_slots
+from shardprep.runtime.lockstep.replica import keep_in_step
+from shardprep.runtime.model.packing import Packing
+from shardprep.runtime.model.skeleton import build_skeleton
+from shardprep.runtime.model.surgery import cut_model, model_options
+from shardprep.runtime.ranks.world import Group, World
+
+
+class Choices(NamedTuple):
+    dtype: torch.dtype
+    attn_implementation: str | None
+    round_activations: bool
+    cuda_graph: bool
+
+
+def build_model(
+    files: RankFiles,
+    config: dict[str, Any],
+    blueprint: Blueprint,
+    choices: Choices,
+    world: World,
+    group: Group,
+    device: torch.device,
+    free: int | None,
+) -> Any:
+    manifest = files.manifest
+    with world.together():
+        packing = Packing(manifest, blueprint, group.rank, choices.round_activations)
+        blueprint, logical = packing.blueprint, packing.logical()
+        options = model_options(blueprint, logical)
+        if choices.attn_implementation:
+            options["attn_implementation"] = choices.attn_implementation
+        model = build_skeleton(
+            files.folder.path, without_settings(config), blueprint, choices.dtype, options
+        )
+        cut_model(model, blueprint, logical, group, device)
+        packing.empty(model, dtypes_of(model))
+        slots = make_slots(model, packing, manifest, group.rank, device)
+        check_room(slots, packing, manifest, free, device)
+    receiver = Receiver(model, slots, packing, files, world, device)
+    if choices.cuda_graph and has_graphs(device) and model.can_generate():
+        from shardprep.runtime.decoding.graphs import Graphs
+
+        Graphs(model, group)
+    keep_in_step(model, blueprint, group, device, receiver.require_loaded)
+    model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
+    return model
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _whole_only(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ShardprepError(
+        "This model holds one rank's share, so it can't be saved or resized. For an ordinary "
+        "checkpoint, run `shardprep merge SHARDS --output DIR`."
+    )
