@@ -13,7 +13,7 @@ from shardprep.runtime.model.linear import ShardLinear
 from support.models import assert_same_tensors, logits_of, random_model, relative_error
 from support.packed_weights import FORMS, random_weight, values_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.oldest]
+pytestmark = pytest.mark.gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WITH_FUSED_ATTENTION = [
@@ -51,6 +51,7 @@ def test_a_whole_prompt(name):
     assert_same_tensors(model.state_dict(), weights)
 
 
+@pytest.mark.oldest
 def test_attention_functions_are_told_the_same():
     def note(layer, queries, keys, values, mask, **options):
         told.append({key: value for key, value in options.items() if not torch.is_tensor(value)})
