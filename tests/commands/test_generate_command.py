@@ -104,7 +104,7 @@ def test_the_ranks_end_with_the_command(ending, tmp_path):
         env={"TMPDIR": scratch},
         preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # in spite of nohup
     )
-    while len(started := psutil.Process(command.pid).children()) < 2:
+    while len(started := psutil.Process(command.pid).children(recursive=True)) < 3:
         assert command.poll() is None
         time.sleep(0.05)
     command.send_signal(ending)

@@ -3,16 +3,16 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
-import time
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, missing_extra
 from shardprep.base.file_names import MANIFEST
+from shardprep.runtime.start.read_ahead import ReadAhead
 from shardprep.shards.parsing import read_manifest
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.opening import open_location
@@ -40,65 +40,42 @@ def generate(
     for module in ("torch", "transformers", "deepspeed"):
         if find_spec(module) is None:
             raise missing_extra(module)
-    tp = read_manifest(open_location(shards, (MANIFEST,), revision)).plan.tp
+    manifest = read_manifest(open_location(shards, (MANIFEST,), revision))
+    manifest.layout.check_loadable(os.fspath(shards))
     request = {
         "shards": os.fspath(shards),
         "revision": revision,
         "prompt": prompt,
         "max_new_tokens": max_new_tokens,
         "raw": raw,
+        "tp": manifest.plan.tp,
     }
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, closing(ReadAhead()) as read_ahead:
         folder = Path(name)
         (folder / "request.json").write_text(json.dumps(request))
-        status = _run_ranks(tp, folder)
-        results = [json.loads(path.read_bytes()) for path in sorted(folder.glob("result-*.json"))]
-    for result in results:
-        if "error" in result:
-            raise ShardprepError(result["error"])
-    if len(results) < tp:
-        cause = "The system ran out of memory: use a larger machine." if status == -9 else ""
-        raise ShardprepError(
-            f"A rank ended with status {status}. {cause or 'Its output is above.'}"
-        )
-    return str(results[0]["text"])
-
-
-def _run_ranks(tp: int, folder: Path) -> int:
-    """The status of the first rank to fail, or 0. No rank outlives this call."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    environment = {
-        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // tp)),
-        "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],  # loopback
-        "TRANSFORMERS_VERBOSITY": "error",
-        **os.environ,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(tp),
-        "LOCAL_WORLD_SIZE": str(tp),
-    }
-    # -P keeps the current folder, which may be a downloaded model, off the import path.
-    command = [sys.executable, "-P", "-m", "shardprep.runtime.generate_rank", str(folder)]
-    ranks: list[subprocess.Popen[bytes]] = []
-    try:
-        for rank in map(str, range(tp)):
-            ranks.append(
-                subprocess.Popen(
-                    command,
-                    env=environment | {"RANK": rank, "LOCAL_RANK": rank},
-                    stdin=subprocess.PIPE,  # closes when this process ends, however it ends
-                    stdout=subprocess.DEVNULL,  # DeepSpeed's log
-                    process_group=0,  # Ctrl-C is for this process, which then ends them quietly
-                )
+        read_ahead.start(Path(shards, part) for part in manifest.layout.file_names(manifest.plan))
+        if status := _run_ranks(folder):
+            cause = "The system ran out of memory: use a larger machine." if status == -9 else ""
+            raise ShardprepError(
+                f"The ranks' parent ended with status {status}. {cause or 'Its output is above.'}"
             )
-        while True:
-            statuses = [process.poll() for process in ranks]
-            if any(statuses) or None not in statuses:
-                return next(filter(None, statuses), 0)
-            time.sleep(0.05)
-    finally:
-        for process in ranks:
-            process.kill()
-            process.communicate()
+        result = json.loads((folder / "result.json").read_bytes())
+    if "error" in result:
+        raise ShardprepError(result["error"])
+    return str(result["text"])
+
+
+def _run_ranks(folder: Path) -> int:
+    """The status of their parent, which imports for all. None of them outlives this call."""
+    # -P keeps the current folder, which may be a downloaded model, off the import path.
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "shardprep.runtime.generate_rank", str(folder)],
+        env={"TRANSFORMERS_VERBOSITY": "error", **os.environ},
+        stdin=subprocess.PIPE,  # closes when this process ends, however it ends
+        stdout=subprocess.DEVNULL,  # DeepSpeed's log
+        process_group=0,  # Ctrl-C is for this process, which then ends them quietly
+    ) as parent:
+        try:
+            return parent.wait()
+        finally:
+            parent.kill()

@@ -1,4 +1,4 @@
-"""One rank of `shardprep generate`. Its argument is a folder that holds request.json."""
+"""Forks the ranks of `shardprep generate`. Its argument is a folder that holds request.json."""
 
 import json
 import os
@@ -7,25 +7,23 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.families import context_length
+from shardprep.runtime.start.garbage import no_collections
 
 _OTHER_TOKENIZER = "Split again with --tokenizer MODEL --force, naming the model's own."
-
-
-def _choose_device() -> None:
-    """Before DeepSpeed is imported, which is when it looks."""
-    import torch
-
-    tp, gpus = int(os.environ["WORLD_SIZE"]), torch.cuda.device_count()
-    if gpus < tp:
-        os.environ["DS_ACCELERATOR"] = "cpu"
-        if os.environ["RANK"] == "0":
-            say(f"These shards need {tp} GPU(s) and {gpus} are usable, so this runs on the CPU.")
+_FOR_EVERY_RANK = (
+    "shardprep.runtime.shards",
+    "shardprep.runtime.building",
+    "transformers.modeling_layers",
+    "transformers.modeling_utils",
+    "transformers.models.auto.tokenization_auto",
+)
 
 
 def _end_with_the_command(folder: Path) -> None:
@@ -103,21 +101,30 @@ def _answer(request: dict[str, Any]) -> str:
     return str(tokenizer.decode(new, skip_special_tokens=True))
 
 
-def main(folder: Path) -> int:
-    threading.Thread(target=_end_with_the_command, args=(folder,), daemon=True).start()
-    _choose_device()
-    import torch
+def _run_ranks(request: dict[str, Any]) -> str:
+    with no_collections():
+        from shardprep.runtime.ranks import forking
 
+        tp, gpus = request["tp"], forking.usable_gpus()
+        if gpus < tp:
+            forking.use_the_cpu()
+            say(f"These shards need {tp} GPU(s) and {gpus} are usable, so this runs on the CPU.")
+        for module in _FOR_EVERY_RANK:
+            import_module(module)
+    with forking.launch(_answer, [[request] * tp]) as (world,):
+        return str(world.wait()[0])
+
+
+def main(folder: Path) -> None:
+    threading.Thread(target=_end_with_the_command, args=(folder,), daemon=True).start()
     try:
-        result = {"text": _answer(json.loads((folder / "request.json").read_bytes()))}
-        torch.distributed.destroy_process_group()  # or NCCL warns at exit
+        result = {"text": _run_ranks(json.loads((folder / "request.json").read_bytes()))}
     except ShardprepError as error:
         result = {"error": str(error)}
-    partial = folder / f"partial-{os.environ['RANK']}"
-    partial.write_text(json.dumps(result))
-    partial.replace(folder / f"result-{os.environ['RANK']}.json")
-    return int("error" in result)
+    (folder / "result.json").write_text(json.dumps(result))
+    sys.stderr.flush()
+    os._exit(0)  # taking torch apart would keep the answer waiting for a second
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1])))
+    main(Path(sys.argv[1]))
