@@ -58,6 +58,7 @@ def _launched(
 ) -> Iterator[list[tuple[forking.ForkedWorld, socket.socket]]]:
     """Each replica's ranks, and the server's end of a connection to its rank 0."""
     # Only now, since DeepSpeed picks its device as it is imported.
+    import_module("shardprep.runtime.building")
     import_module("transformers.modeling_utils")
     import_module("transformers.utils.logging").set_verbosity_error()  # warnings may quote prompts
     from shardprep.runtime.serving.engine.rank import Assignment, serve_rank
