@@ -5,6 +5,8 @@ python scripts/benchmark.py scale WORK     memory at 2.5 and 25 GB; planning 100
 python scripts/benchmark.py peers WORK     other ways to make per-rank files
 python scripts/benchmark.py cast WORK      host memory while four CPU ranks load with a cast
 python scripts/benchmark.py load WORK      loading and decoding on a GPU
+python scripts/benchmark.py first_token WORK   from torchrun to the first token, on a GPU
+python scripts/benchmark.py decode WORK    each later token, with and without a CUDA graph
 python scripts/benchmark.py kernels WORK   products with packed weights, on a GPU
 python scripts/benchmark.py packed WORK    the room that quantized shards take, on disk and on a GPU
 python scripts/benchmark.py serve WORK     the server on a GPU, against `transformers serve`
