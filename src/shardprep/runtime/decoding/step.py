@@ -90,6 +90,7 @@ class Step:
         return self._graph.pool()
 
     def replay(self, collectives: Collectives) -> Any:
+        # First, in case the launch blocks: a rank that has failed follows this list.
+        collectives.issued.extend(self._issued)
         self._graph.replay()
-        collectives.issued.extend(self._issued)  # for a rank that has failed, and must follow
         return tree_map_only(Tensor, Tensor.clone, self._outputs)
