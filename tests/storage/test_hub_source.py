@@ -106,7 +106,7 @@ def test_140_gb_stay_inside_the_anonymous_rate_limit(model_type, layers):
 
 @pytest.mark.oldest
 def test_broken_connections_and_errors_change_nothing(hub, split, larger, tmp_path):
-    hub.publish("org/model", larger[0])
+    hub.publish("org/model", larger[0], on_xet=False)  # ranges come from the CDN either way
     hub.interfere = faults("drop", 500, "drop", "stall", 429, "drop", 503)
     split(HF_HUB_DOWNLOAD_TIMEOUT=2)
     assert rank_files(tmp_path / "shards") == rank_files(larger[1])

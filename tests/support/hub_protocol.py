@@ -6,6 +6,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import quote, unquote, urlsplit
 
@@ -29,6 +30,7 @@ def is_large(name):
     return name.endswith((".safetensors", ".bin", ".pt", ".model"))
 
 
+@lru_cache(maxsize=4)
 def sha256(data):
     return hashlib.sha256(data).hexdigest()
 
@@ -42,6 +44,7 @@ class Repo:
     private: bool = False
     gated: bool = False
     writable: bool = True
+    on_xet: bool = True  # for reading; offering a large file there takes seconds
     commits: dict = field(default_factory=dict)  # in order: id -> {name: bytes}
     refs: dict = field(default_factory=dict)
 
@@ -169,7 +172,7 @@ class Handler(BaseHTTPRequestHandler):
             return self._reply(200, data, {"X-Repo-Commit": commit, "ETag": f'"{blob_id(data)}"'})
         self.hub.objects[oid := sha256(data)] = data
         linked = {"X-Linked-Etag": f'"{oid}"', "X-Linked-Size": len(data), "X-Repo-Commit": commit}
-        if self.command == "HEAD":
+        if self.command == "HEAD" and self.hub.repos[repo].on_xet:
             folder, linked["X-Xet-Hash"] = self.hub.xet.offer(data)
             route = f"{self.hub.url}/api/models/{repo}/xet-read-token/{folder}"
             linked["Link"] = f'<{route}>; rel="xet-auth"'
