@@ -45,8 +45,9 @@ class Engine:
     own_torch: str = ""  # without it, the project's is used
 
 
-_VLLM = """transformers aiohttp cachetools cbor2 compressed-tensors fastapi jsonschema llguidance
-openai oss-harmony partial-json-parser pillow prometheus-client pybase64 pyzmq requests uvloop"""
+_VLLM = """transformers aiohttp cachetools cbor2 cloudpickle compressed-tensors fastapi jsonschema
+llguidance openai oss-harmony partial-json-parser pillow prometheus-client pybase64 pyzmq requests
+uvloop"""
 _SERVER = """anthropic blake3 ijson mistral-common model-hosting-container-standards numba protobuf
 prometheus-fastapi-instrumentator python-json-logger python-multipart sentencepiece setproctitle
 setuptools-rust setuptools-scm tiktoken uvicorn watchfiles wheel"""
