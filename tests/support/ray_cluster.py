@@ -12,6 +12,17 @@ import psutil
 
 from support.processes import free_port, start
 
+# In its loopback mode Ray lets no node join, and otherwise it swaps 127.0.0.1 for the machine's
+# address. So only this command leaves that mode, and the node's processes stay in it.
+_JOIN = """
+from ray._private import ray_constants, services
+from ray.scripts import scripts
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.get_node_ip_address = lambda *_, **__: "127.0.0.1"
+scripts.main()
+"""
+_LONGEST_START = 180  # seconds; Ray itself tries for a quarter of an hour
+
 
 class RayCluster:
     """One node with one CPU for each environment. The first is the head."""
@@ -34,8 +45,7 @@ class RayCluster:
         head = ["--head", "--port", port, "--include-dashboard=false", "--disable-usage-stats"]
         try:
             for number, settings in enumerate(environments):
-                joining = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 1} if number else {}
-                self._add_node(["--address", self.address] if number else head, settings | joining)
+                self._add_node(["--address", self.address] if number else head, settings)
         except BaseException:
             self.close()
             raise
@@ -63,11 +73,13 @@ class RayCluster:
         options = ["--node-ip-address", "127.0.0.1", "--num-cpus", 1, "--num-gpus", 0, "--block"]
         options += ["--object-store-memory", 80 * 10**6, "--min-worker-port", 0]
         options += ["--max-worker-port", 0, "--dashboard-agent-listen-port", 0]
-        command = [sys.executable, "-u", "-m", "ray.scripts.scripts", "start", *role, *options]
+        program = ["-c", _JOIN] if self._nodes else ["-m", "ray.scripts.scripts"]
+        command = [sys.executable, "-u", *program, "start", *role, *options]
         log = self._home / f"node-{len(self._nodes)}.log"
         with log.open("w") as file:
             process = start(command, self.environment | settings, stdout=file, stderr=file)
         self._nodes.append(psutil.Process(process.pid))
+        deadline = time.monotonic() + _LONGEST_START
         while "Ray runtime started" not in log.read_text():
-            assert process.poll() is None, log.read_text()
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
