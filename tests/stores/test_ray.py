@@ -77,13 +77,16 @@ def test_a_worker_is_killed(kind, site, split, s3, stored, bucket, medium, tmp_p
     def is_large(request):
         return request.is_chunk if kind == "store" else len(request.span) > 10**5
 
-    hold = Hold(site.proxies[1], is_large, "reset")
+    # Only two parts are large enough to go in chunks, and Ray may give both to either node.
+    holds = [Hold(proxy, is_large, "reset") for proxy in site.proxies]
     process = split(stored(medium[0]), bucket if kind == "store" else "out")
-    hold.wait()
+    while not (held := [node for node, hold in enumerate(holds) if hold.reached.wait(0.05)]):
+        assert process.poll() is None
     assert has_begun()
-    (worker,) = site.cluster.workers(1)
+    (worker,) = site.cluster.workers(held[-1])
     worker.kill()
-    hold.released.set()
+    for hold in holds:
+        hold.released.set()
     assert json.loads(finish(process).stdout)["tp"] == 2
     written = s3.files(bucket) if kind == "store" else folder_bytes(tmp_path / "out")
     assert written == folder_bytes(medium[2]) and not has_begun()
