@@ -29,6 +29,7 @@ from shardprep.geometry.axes import shape_of
 RANKS = 8
 OURS, THEIRS = "shardprep merge --dtype float32", "zero_to_fp32.py --safe_serialization"
 _SCRIPT = Path(find_spec("deepspeed").origin).parent / "utils/zero_to_fp32.py"
+_PYTHON = [sys.executable, "-P"]  # or a module beside that script would hide the standard `types`
 
 
 def generate(folder, layers):
@@ -100,7 +101,7 @@ def main(options):
     commands = {
         OURS: [*merge, "--dtype", "float32", "--output", work / "zero-ours"],
         "shardprep merge, to bfloat16": [*merge, "--output", work / "zero-cast"],
-        THEIRS: [sys.executable, _SCRIPT, "--safe_serialization", source, work / "zero-theirs"],
+        THEIRS: [*_PYTHON, _SCRIPT, "--safe_serialization", source, work / "zero-theirs"],
     }
     seconds, memory = defaultdict(list), defaultdict(float)
     for cache in ("warm", "cold"):
