@@ -16,7 +16,7 @@ from shardprep.base.errors import ShardprepError, UsageError
 from shardprep.commands.serve import serve
 
 _model = click.option(
-    "--model", required=True, metavar="MODEL", help="A Hub id, a model folder or a shard folder."
+    "--model", required=True, metavar="MODEL", help="A model, a training checkpoint or shards."
 )
 _revision = click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
 _config = click.option(
@@ -57,7 +57,10 @@ def _as_json(document: object) -> str:
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(shardprep.__version__, prog_name="shardprep")
 def commands() -> None:
-    """Split a Hugging Face checkpoint into per-rank shards for DeepSpeed, in constant memory."""
+    """Split a Hugging Face checkpoint into per-rank shards for DeepSpeed, in constant memory.
+
+    MODEL and SHARDS are a folder or a Hub id. A folder may be an s3://, gs:// or az:// URL.
+    """
 
 
 @commands.command()
@@ -82,7 +85,7 @@ def plan(as_json: bool, **options: Any) -> None:
 @commands.command()
 @_model
 @click.option("--tp", type=_POSITIVE, required=True, metavar="N", help="The number of ranks.")
-@click.option("--output", metavar="DIR", help="The folder to write. Default: ./NAME[-ENGINE]-tpN.")
+@click.option("--output", metavar="DIR", help="A folder or URL. Default: ./NAME[-ENGINE]-tpN.")
 @_dtype
 @_quantize
 @_revision
@@ -155,9 +158,9 @@ def verify(as_json: bool, **options: Any) -> None:
     click.echo(_as_json(checked | {"intact": True}) if as_json else text)
 
 
-@commands.command()
+@commands.command(short_help="Turn SHARDS or a training checkpoint into an ordinary one.")
 @click.argument("shards")
-@click.option("--output", required=True, metavar="DIR", help="The folder to write.")
+@click.option("--output", required=True, metavar="DIR", help="The folder or URL to write.")
 @_dtype
 @_part_size
 @_revision
@@ -203,7 +206,7 @@ def push(as_json: bool, **options: Any) -> None:
 def generate(**options: Any) -> None:
     """Start the ranks for SHARDS and print the model's answer.
 
-    SHARDS is a folder or a Hub id. It uses GPUs if there are enough, and otherwise the CPU.
+    It uses GPUs if there is one for each rank, and otherwise the CPU.
     """
     click.echo(shardprep.generate(**options))
 
