@@ -29,7 +29,7 @@ if __name__ == "__main__":
     parser.add_argument("suite", choices=re.findall(r"benchmark\.py (\w+)", __doc__))
     parser.add_argument("work", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--layers", type=int, help="of OPT-13B's shape, at 0.63 GB each")
+    parser.add_argument("--layers", type=int, help="the model's depth; each suite has a default")
     parser.add_argument("--only", default="", help="a pattern for the contenders to run")
     options = parser.parse_args()
     options.work = options.work.absolute()

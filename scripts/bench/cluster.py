@@ -37,7 +37,7 @@ def _seconds(server, source, nodes):
 
 
 def main(options):
-    layers = options.layers or 16
+    layers = options.layers or 32
     sizes = {"hidden_size": 1024, "ffn_dim": 4096, "vocab_size": 256, "num_attention_heads": 16}
     config = transformers.OPTConfig(
         num_hidden_layers=layers, max_position_embeddings=256, dtype="float16", **sizes

@@ -49,7 +49,7 @@ def _contenders(source, output, disk):
 
 
 def main(options):
-    layers, disk = options.layers or 1, options.work / "downloads"
+    layers, disk = options.layers or 4, options.work / "downloads"
     model = models.generate(options.work / f"opt-{layers}", models.opt_13b(layers))
     size, results = measure.size_of(model), defaultdict(list)
     disk.mkdir(exist_ok=True)
