@@ -1,3 +1,4 @@
+import os
 import signal
 from contextlib import closing
 from functools import cache
@@ -12,6 +13,11 @@ from support.models import save_model
 from support.ranks import Ranks
 
 torch.set_num_threads(1)  # idle threads spin, and would take the cores from the ranks
+
+# With more processes than cores, gloo's network thread preempts the thread whose lock it needs,
+# and then spins. Under this policy, which the ranks inherit, a thread that wakes waits its turn.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # A background job starts with SIGINT ignored, and so would the commands that the tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
