@@ -4,6 +4,7 @@ Each run has a folder: `base` is the model that it began with, `run` what it sav
 `expected.pt` the weights that the format's own tool recovers.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -29,11 +30,14 @@ def shared_root(tmp_path_factory):
 
 def _main(folder):
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+    gc.disable()
     import deepspeed
     import torch.distributed as dist
 
     from support.training import dcp_runs, zero_runs
 
+    gc.freeze()  # DeepSpeed collects often, and would visit all that the imports made
+    gc.enable()
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of compiling
     deepspeed.init_distributed("gloo")
     dcp_runs.train_all(folder)
