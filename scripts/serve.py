@@ -5,8 +5,6 @@ deepspeed --num_gpus 4 serve.py opt-13b-tp4 "The capital of France is"
 
 import argparse
 
-import deepspeed
-
 import shardprep
 
 parser = argparse.ArgumentParser()
@@ -15,12 +13,14 @@ parser.add_argument("prompt")
 parser.add_argument("--local_rank", help="set by the deepspeed launcher")
 args = parser.parse_args()
 
-shards = shardprep.Shards(args.shards)
+shards = shardprep.Shards(args.shards)  # first, so that the disk works during the imports
+tokenizer = shards.tokenizer()
+
+import deepspeed  # noqa: E402
+
 engine = deepspeed.init_inference(
     shards.empty_model(), checkpoint=shards.checkpoint, **shards.options
 )
-
-tokenizer = shards.tokenizer()
 inputs = tokenizer(args.prompt, return_tensors="pt").to(shards.device)
 tokens = engine.module.generate(**inputs, max_new_tokens=32)
 if shards.rank == 0:

@@ -1,5 +1,6 @@
 """A user's script, up to its first token: `torchrun ... contenders.py NAME FOLDER REPORT`."""
 
+import gc
 import json
 import os
 import sys
@@ -15,16 +16,24 @@ def passed(stage):
 
 def checkpoint(folder):
     """As in the README."""
-    import deepspeed
-
     import shardprep
 
     passed("the script's imports")
     shards = shardprep.Shards(folder)
+    tokenizer = shards.tokenizer()
+
+    import deepspeed
+
     engine = deepspeed.init_inference(
         shards.empty_model(), checkpoint=shards.checkpoint, **shards.options
     )
-    return engine.module, shards.tokenizer()
+    return engine.module, tokenizer
+
+
+def deepspeed_first(folder):
+    import deepspeed  # noqa: F401
+
+    return checkpoint(folder)
 
 
 def load(folder):
@@ -55,6 +64,7 @@ def tp_plan(folder):
 
 def floor(folder):
     """The imports that a DeepSpeed engine over a transformers model takes, and one collective."""
+    gc.disable()
     import deepspeed
     import torch
     import transformers

@@ -35,7 +35,8 @@ TP = 4
 SCRIPT = Path(__file__).with_name("contenders.py")
 LABELS = {
     "load": "shardprep.load",
-    "checkpoint": "checkpoint= on shards",
+    "checkpoint": "the README's script",
+    "deepspeed_first": "the same, with `import deepspeed` first",
     "autotp": "from_pretrained, then AutoTP",
     "tp_plan": 'tp_plan="auto"',
     "floor": "floor: imports and one collective",

@@ -22,10 +22,12 @@ class Default(ShardLayout):
         self, tp: int, dtype: str, address: str, on_hub: bool = False, revision: str | None = None
     ) -> Usage:
         script = f"""\
-import deepspeed
 import shardprep
 
 shards = shardprep.Shards({as_arguments(address, revision)})
+
+import deepspeed  # after Shards, so that the disk works during the imports
+
 engine = deepspeed.init_inference(
     shards.empty_model(), checkpoint=shards.checkpoint, **shards.options
 )
