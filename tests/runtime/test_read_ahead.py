@@ -2,31 +2,43 @@
 
 import gc
 import os
+import shutil
 import sys
 from unittest import mock
 
 import pytest
 
+import shardprep
 from shardprep.runtime.start import read_ahead
 from shardprep.runtime.start.garbage import no_collections
 from support.processes import run
+from support.serving import byte_tokenizer
 
 
-def test_reading_begins_before_torch_is_imported(tiny_shards):
+@pytest.mark.parametrize(
+    ("call", "parts"),
+    [
+        ("shardprep.load(folder)", "rank-01/*"),
+        ("shardprep.generate(folder, 'a')", "rank-*/*"),
+        ("shardprep.cli.commands(['serve', folder, '--port', '0'])", "rank-*/*"),
+    ],
+)
+def test_reading_begins_before_torch_is_imported(call, parts, tiny, tmp_path):
     script = """
-import sys, threading, shardprep
+import sys, threading, shardprep.cli
 shardprep.load
 assert threading.active_count() == 1
 from shardprep.runtime.start.read_ahead import ReadAhead
 def start(self, paths):
     print(*paths, {"torch", "transformers", "deepspeed"} & sys.modules.keys())
     sys.exit()
-ReadAhead.start = start
-shardprep.load(sys.argv[1])
+ReadAhead.start, folder = start, sys.argv[1]
 """
-    shards = tiny_shards("llama", 2)
-    result = run([sys.executable, "-c", script, shards], env={"RANK": "3"})
-    assert result.stdout.split() == [*map(str, shards.glob("rank-01/*")), "set()"]
+    source = shutil.copytree(tiny("llama"), tmp_path / "source")
+    byte_tokenizer().save_pretrained(source)
+    shards = shardprep.split(source, 2, tmp_path / "shards")
+    result = run([sys.executable, "-c", script + call, shards], env={"RANK": "3"})
+    assert result.stdout.split() == [*map(str, sorted(shards.glob(parts))), "set()"]
 
 
 @pytest.mark.parametrize("manifest", [None, "", "[]", '{"tp": 0}', '{"tp": "2"}', '{"tp'])

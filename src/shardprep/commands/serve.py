@@ -58,9 +58,11 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
     import os
     from concurrent.futures import ProcessPoolExecutor
     from importlib.util import find_spec
+    from pathlib import Path
 
     from shardprep.base.messages import say
     from shardprep.runtime.serving.settings import Settings
+    from shardprep.runtime.start.read_ahead import ReadAhead
 
     key = options["api_key"]
     if key is None:
@@ -78,17 +80,20 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
             )
     # In a child, for the clients of the Hub and of object stores don't survive the ranks' fork.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        tp, side_files = child.submit(_look_at, shards, options["revision"]).result()
+        tp, side_files, parts = child.submit(_look_at, shards, options["revision"]).result()
     with _listen(host, port) as listener:
         if key is None and not listener.getsockname()[0].startswith(("127.", "::1")):
             say(f"Warning: anyone who can reach {host} can use this server. Set --api-key.")
         name = name or shards.rstrip("/")
         settings = Settings(shards, tp=tp, side_files=side_files, name=name, **options)
+        read_ahead = ReadAhead()
+        read_ahead.start(Path(shards, part) for part in parts)
+        os.register_at_fork(before=read_ahead.stop)  # each rank goes on with its own share
         import_module("shardprep.runtime.serving.server").run(settings, listener)
 
 
-def _look_at(shards: str, revision: str | None) -> tuple[int, str]:
-    """Their tp, and a local folder with their side files."""
+def _look_at(shards: str, revision: str | None) -> tuple[int, str, list[str]]:
+    """Their tp, a local folder with their side files, and the names of their parts."""
     from shardprep.base.file_names import MANIFEST
     from shardprep.shards.parsing import read_manifest
     from shardprep.shards.side_files import has_tokenizer
@@ -102,7 +107,7 @@ def _look_at(shards: str, revision: str | None) -> tuple[int, str]:
         raise ShardprepError(
             f"{shards} has no tokenizer. Split again with --tokenizer MODEL --force."
         )
-    return manifest.plan.tp, str(folder)
+    return manifest.plan.tp, str(folder), manifest.layout.file_names(manifest.plan)
 
 
 def _listen(host: str, port: int) -> "socket.socket":

@@ -69,6 +69,12 @@ class ReadAhead:
     def close(self) -> None:
         self._spans.clear()
 
+    def stop(self) -> None:
+        """Also waits for the threads, each of which ends its span."""
+        self.close()
+        for thread in self.threads:
+            thread.join()
+
     def _work(self) -> None:
         with suppress(IndexError, OSError), open(os.devnull, "wb", buffering=0) as nowhere:
             while True:
