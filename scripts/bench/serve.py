@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -17,10 +18,11 @@ import transformers
 
 import shardprep
 from bench import models
-from bench.measure import SHARDPREP, print_table
+from bench.measure import SHARDPREP, print_table, set_cache
 
 PROMPT_TOKENS, NEW_TOKENS, STREAMS = 128, 128, 32
 VOCABULARY = 128256
+OURS = "shardprep serve"
 TRANSFORMERS = [sys.executable, "-m", "transformers.cli.transformers", "serve"]
 
 
@@ -61,7 +63,7 @@ def running(command):
 
 
 async def ask(session, name, prompt, count):
-    """The answer's words, when it was asked for, and when each word came."""
+    """The prompt's and the answer's words, when it was asked for, and when each new word came."""
     body = {"model": name, "messages": [{"role": "user", "content": prompt}], "stream": True}
     body |= {"max_tokens": count, "temperature": 0}
     words, times, asked = [], [], time.perf_counter()
@@ -73,7 +75,7 @@ async def ask(session, name, prompt, count):
                     words += (new := (choice["delta"].get("content") or "").split())
                     times += [time.perf_counter()] * len(new)
     assert len(words) == count, f"{len(words)} tokens came instead of {count}."
-    return words, asked, times
+    return prompt.split() + words, asked, times
 
 
 async def measure(process, url, name, repeats, streams, count):
@@ -95,6 +97,7 @@ async def measure(process, url, name, repeats, streams, count):
                 await asyncio.sleep(0.1)
         await round_of(1, 1)
         launch = time.perf_counter() - started
+        print(name, f"answered after {launch:.1f} s", file=sys.stderr, flush=True)
         results = {}
         for width in (streams, 1):
             await round_of(width, count)
@@ -121,25 +124,58 @@ def summary(rounds):
 
 
 def compare(source, shards, options, streams=STREAMS, count=NEW_TOKENS):
+    peer = [*TRANSFORMERS, source, "--continuous-batching"]
     contenders = {
-        "shardprep serve": [*SHARDPREP, "serve", shards, "--replicas", 1, "--name", source],
-        "transformers serve": [*TRANSFORMERS, source, "--continuous-batching"],
+        OURS: [*SHARDPREP, "serve", shards, "--replicas", 1, "--name", source],
+        "transformers serve": peer,
+        "transformers serve, with graphs": [*peer, "--cb-use-cuda-graph"],
     }
-    rows, firsts = [], []
+    rows, texts = [], {}
     for label, command in contenders.items():
-        if options.only in label:
+        if re.search(options.only, label):
+            set_cache(shards if label == OURS else source, "warm")
             with running(command) as (process, url):
                 measuring = measure(process, url, str(source), options.repeats, streams, count)
                 launch, results = asyncio.run(measuring)
             rows += [[label, f"{launch:.0f}", n, *summary(each)] for n, each in results.items()]
-            firsts.append([words[0] for answers in results[streams] for words, *_ in answers])
+            texts[label] = [words for each in results.values() for words, *_ in each[-1]]
     header = ["Server", "Launch to first token, s", "Streams", "Tokens a second"]
     header += ["First token, ms", "Between tokens, ms", "99th percentile"]
     print_table(f"{PROMPT_TOKENS} tokens in and {count} out, greedy", header, rows)
-    if len(firsts) == 2:  # random weights have near ties, so whole answers soon part in bfloat16
-        same = sum(map(str.__eq__, *firsts))
-        print(f"\n{same} of {len(firsts[0])} answers begin with the same token.")
-        assert same > len(firsts[0]) / 2
+    check_tokens(source, texts)
+
+
+@torch.no_grad()
+def check_tokens(source, texts):
+    """How often a token is not plain transformers' choice in float32, given the answer so far.
+
+    Random weights have many near ties, so the yardstick is plain transformers in bfloat16.
+    """
+
+    def choices():
+        return {
+            label: model(ids[:, :-1]).logits[:, PROMPT_TOKENS - 1 :].argmax(-1)
+            for label, ids in tokens.items()
+        }
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model = model.cuda() if torch.cuda.is_available() else model
+    tokens = {
+        label: torch.tensor([[int(word[1:]) for word in words] for words in each]).to(model.device)
+        for label, each in texts.items()
+    }
+    rounded, model = choices(), model.float()
+    misses = {
+        label: [
+            float((made != exact).float().mean())
+            for made in (tokens[label][:, PROMPT_TOKENS:], rounded[label])
+        ]
+        for label, exact in choices().items()
+    }
+    rows = [[label, *(f"{share:.1%}" for share in both)] for label, both in misses.items()]
+    print_table("Tokens that are not float32's", ["", "Served", "Plain bfloat16"], rows)
+    if wrong := [label for label, (served, plain) in misses.items() if served > 1.25 * plain]:
+        sys.exit(f"{wrong} gave wrong tokens.")
 
 
 def main(options):
