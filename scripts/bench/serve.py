@@ -151,31 +151,29 @@ def check_tokens(source, texts):
 
     Random weights have many near ties, so the yardstick is plain transformers in bfloat16.
     """
-
-    def choices():
-        return {
-            label: model(ids[:, :-1]).logits[:, PROMPT_TOKENS - 1 :].argmax(-1)
-            for label, ids in tokens.items()
-        }
-
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     model = model.cuda() if torch.cuda.is_available() else model
     tokens = {
         label: torch.tensor([[int(word[1:]) for word in words] for words in each]).to(model.device)
         for label, each in texts.items()
     }
-    rounded, model = choices(), model.float()
-    misses = {
-        label: [
-            float((made != exact).float().mean())
-            for made in (tokens[label][:, PROMPT_TOKENS:], rounded[label])
-        ]
-        for label, exact in choices().items()
-    }
-    rows = [[label, *(f"{share:.1%}" for share in both)] for label, both in misses.items()]
+    rounded = {label: _choices(model, ids) for label, ids in tokens.items()}
+    model.float()
+    rows, wrong = [], []
+    for label, ids in tokens.items():
+        exact = _choices(model, ids)
+        served = (ids[:, PROMPT_TOKENS:] != exact).float().mean().item()
+        plain = (rounded[label] != exact).float().mean().item()
+        rows.append([label, f"{served:.1%}", f"{plain:.1%}"])
+        if served > 1.25 * plain:
+            wrong.append(label)
     print_table("Tokens that are not float32's", ["", "Served", "Plain bfloat16"], rows)
-    if wrong := [label for label, (served, plain) in misses.items() if served > 1.25 * plain]:
+    if wrong:
         sys.exit(f"{wrong} gave wrong tokens.")
+
+
+def _choices(model, ids):
+    return model(ids[:, :-1]).logits[:, PROMPT_TOKENS - 1 :].argmax(-1)
 
 
 def main(options):
