@@ -127,6 +127,13 @@ def damaged(name: str, why: str) -> ShardprepError:
     return ShardprepError(f"{name} is damaged: {why}. Download or copy it again.")
 
 
+def unwritable_cache(name: str, cache: object, error: OSError, variable: str) -> ShardprepError:
+    return ShardprepError(
+        f"{name} can't be copied to the cache, {cache}: {error.strerror}. Check that folder's "
+        f"space and permissions, or choose another with {variable} (or cache_dir=, in a load)."
+    )
+
+
 def too_large(name: str, what: str, limit: int) -> ShardprepError:
     return ShardprepError(
         f"{name} is refused: {what} is over the limit of {limit:,}, far above any real model. "

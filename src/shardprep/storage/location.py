@@ -73,6 +73,13 @@ class Location(ABC):
     def fetch(self, names: list[str]) -> Path:
         """A local folder that holds those of the files that exist."""
 
+    def refetch(self, name: str) -> bool:
+        """After a failed checksum: replaces the cached copy, at the same path, with a fresh one.
+
+        False if there is no such copy, and so no use in checking again.
+        """
+        return False
+
     def size(self, name: str) -> int:
         return self.local_path(name).stat().st_size
 
@@ -84,7 +91,7 @@ class Location(ABC):
         return self.file(name)
 
     def for_loading(self, names: list[str]) -> "Location":
-        """Where a rank does best to read these weights from."""
+        """Where a rank does best to read these weights from. It can refetch whatever this can."""
         return self
 
     def local_file(self, name: str) -> File:

@@ -64,6 +64,11 @@ class Prefix(Location):
             self.local_path(name)
         return self._copies()
 
+    def refetch(self, name: str) -> bool:
+        if is_cached := self.has(name) and (self._copies() / name).is_file():
+            copy_once(self.file(name), self._copies(), name, is_damaged=True)
+        return is_cached
+
     def _contents(self, name: str) -> bytes:
         file = self.file(name)
         return file.read(0, file.size)

@@ -20,7 +20,7 @@ from huggingface_hub.utils import build_hf_headers
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.messages import say
 from shardprep.storage.addresses import StrPath, local_path
-from shardprep.storage.files import File
+from shardprep.storage.files import File, unwritable_cache
 from shardprep.storage.hub.failures import explaining_hub_errors
 from shardprep.storage.hub.listing import list_files, same_contents
 from shardprep.storage.hub.patience import patiently
@@ -125,6 +125,17 @@ class HubRepository(Location):
         assert self._snapshot  # the names come from a manifest, which is the marker
         return self._snapshot
 
+    def refetch(self, name: str) -> bool:
+        if not (is_inside(name) and (path := self._in_cache(name))):
+            return False
+        say(f"The cached copy of {self.label}/{name} is damaged, so it is fetched again.")
+        try:
+            with self._explaining():
+                self._download_at(name, self._commit, again=True)
+        except Unavailable as error:
+            raise Unavailable(f"{path} is damaged, and can't be fetched again. {error}") from None
+        return True
+
     def file(self, name: str) -> File:
         label = f"{self.label}/{name}"
         if not self._download and not self._in_cache(name):
@@ -145,7 +156,7 @@ class HubRepository(Location):
         return self.local_file(name)
 
     def for_loading(self, names: list[str]) -> Location:
-        return Folder(self.fetch(names).absolute())
+        return Folder(self.fetch(names).absolute(), copy_of=self)
 
     def local_file(self, name: str) -> File:
         return LocalCopy(self.local_path(name), lambda: self._commit)
@@ -196,7 +207,13 @@ class HubRepository(Location):
                 force_download=again,
             )
 
-        return Path(patiently(download))
+        try:
+            return Path(patiently(download))
+        except OSError as error:
+            if not error.errno:  # the client's own errors are OSErrors too
+                raise
+            cache = self._cache or constants.HF_HUB_CACHE
+            raise unwritable_cache(f"{self.label}/{name}", cache, error, "HF_HUB_CACHE") from None
 
     def _explaining(self) -> AbstractContextManager[None]:
         return explaining_hub_errors(self._asked_for, self._revision, self._token)

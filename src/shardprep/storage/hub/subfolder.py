@@ -45,13 +45,16 @@ class Subfolder(Location):
         return self.local_file(name)
 
     def for_loading(self, names: list[str]) -> Location:
-        return Folder(self.fetch(names).absolute())
+        return Folder(self.fetch(names).absolute(), copy_of=self)
 
     def local_file(self, name: str) -> File:
         return self.whole.local_file(self._in_whole(name))
 
     def fetch(self, names: list[str]) -> Path:
         return self.whole.fetch([self._prefix + name for name in names]) / self._prefix
+
+    def refetch(self, name: str) -> bool:
+        return self.whole.refetch(self._in_whole(name))
 
     def _own_names(self) -> list[str]:
         names = self.whole.names()

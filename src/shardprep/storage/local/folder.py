@@ -18,7 +18,8 @@ _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 
 class Folder(Location):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, copy_of: Location | None = None) -> None:
+        self._copy_of = copy_of
         if path.is_file():
             self.chosen_file = None if stands_for_its_folder(path.name) else path.name
             path = path.parent
@@ -51,7 +52,10 @@ class Folder(Location):
         return LocalFile(self.local_path(name))
 
     def for_loading(self, names: list[str]) -> Location:
-        return Folder(self.path.absolute())  # the script may change its directory
+        return Folder(self.path.absolute(), self._copy_of)  # the script may change its directory
 
     def fetch(self, names: list[str]) -> Path:
         return self.path
+
+    def refetch(self, name: str) -> bool:
+        return self._copy_of is not None and self._copy_of.refetch(name)
