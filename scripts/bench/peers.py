@@ -58,7 +58,8 @@ def _measured(function, source, output):
 def _last_rank(folder):
     paths = [path for path in files_of(folder) if "tp_03" in path.name or "rank-03" in path.parts]
     files = [torch.load(p) if p.suffix == ".pt" else load_file(p) for p in paths]
-    return {k.removeprefix("shard."): v for f in files for k, v in f.items() if "digest." not in k}
+    tensors = {k.removeprefix("shard."): v for file in files for k, v in file.items()}
+    return {k: v for k, v in tensors.items() if not k.startswith(("hashes.", "digest."))}
 
 
 def main(options):

@@ -92,14 +92,12 @@ def test_a_sentence_transformers_pipeline_is_carried(source, tmp_path):
     merged = shardprep.merge(shardprep.split(shards, 3, tmp_path / "again"), tmp_path / "merged")
     assert wanted.items() <= folder_bytes(merged).items()
     assert not (merged / "onnx").exists() and not (merged / "2_Dense/code.py").exists()
-    assert json.loads((shards / "shardprep.json").read_text())["format"] == 2
 
 
 def test_a_tiktoken_vocabulary_is_carried(tiny, tmp_path):
     source = shutil.copytree(tiny("llama"), tmp_path / "source")
     (source / "tiktoken.model").write_text("IQ== 0\n")
     shards = shardprep.split(source, 2, tmp_path / "shards")
-    assert json.loads((shards / "shardprep.json").read_text())["format"] == 2
     assert (
         shardprep.merge(shards, tmp_path / "merged") / "tiktoken.model"
     ).read_text() == "IQ== 0\n"

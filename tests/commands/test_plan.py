@@ -58,7 +58,8 @@ def test_real_shapes_divide_evenly(config, tp, parameters, config_only):
 def test_figures_equal_what_split_writes(name, options, tiny, tiny_shards):
     report, shards = shardprep.plan(tiny(name), 2, **options), tiny_shards(name, 2, **options)
     ranks = [read_tensors(shards / f"rank-0{rank}") for rank in range(2)]
-    sizes = [sum(t.nbytes for n, t in tensors.items() if ".digest." not in n) for tensors in ranks]
+    checks = ("shard.hashes.", "shard.digest.")
+    sizes = [sum(t.nbytes for n, t in own.items() if not n.startswith(checks)) for own in ranks]
     (option,) = report["options"]
     assert (option["rank_bytes"], option["disk_bytes"]) == (max(sizes), sum(sizes))
     assert sum(kind["count"] for kind in report["tensors"]) == len(ranks[0]) - 1

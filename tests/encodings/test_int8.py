@@ -114,11 +114,10 @@ def test_only_int8_shards_stay_quantized_through_a_cast(quantize, after_a_cast, 
     assert shardprep.plan(shards, dtype="bfloat16")["encodings"] == after_a_cast
 
 
-@pytest.mark.parametrize(("name", "version"), [("llama", 1), ("mixtral", 2)])
-def test_quantized_experts_take_a_new_format(name, version, tiny_shards):
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_linears_and_experts_are_quantized(name, tiny_shards):
     shards = tiny_shards(name, 2, quantize="int8")
     manifest = json.loads((shards / "shardprep.json").read_text())
-    assert manifest["format"] == version
     linears = [line for key, line in manifest["tensors"].items() if re.search(LINEARS, key)]
     assert {dtype for dtype, *_ in linears} == {"I8"}
 

@@ -80,7 +80,6 @@ def test_runs_as_the_dequantized_model(tp, model, kind, quantized, ranks, tmp_pa
 def test_every_command_understands_it(model, kind, quantized, tmp_path):
     source, exact = quantized(model, kind)
     shards = shardprep.split(source, 3, tmp_path / "shards")
-    assert json.loads((shards / "shardprep.json").read_text())["format"] == 2
     shardprep.verify(shards, source=source)
     resharded = shardprep.split(shardprep.split(source, 2, tmp_path / "two"), 3, tmp_path / "again")
     assert rank_files(resharded) == rank_files(shards)

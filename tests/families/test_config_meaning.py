@@ -13,9 +13,8 @@ from shardprep import families
 from shardprep.families.configs.config import LOADS_AS
 from shardprep.families.configs.schema import RECORD, schema_of
 from shardprep.families.table.multimodal import MULTIMODAL
-from shardprep.prepare.reading import open_model, read_source_or_config
 from support.comparing import assert_right
-from support.flips import ABSENT, Flip, sample, these_or_all
+from support.flips import sample, these_or_all
 from support.models import (
     assert_same_tensors,
     plain_model,
@@ -230,25 +229,3 @@ def test_every_auto_class(name, auto, ranks, tmp_path):
     shards = shardprep.split(tmp_path, 2, tmp_path / "shards")
     for rank_kind, output in ranks(2).run(first_output_of, shards):
         assert rank_kind is kind and relative_error(output, expected) < 1e-5
-
-
-@pytest.mark.parametrize(
-    ("name", "path", "value", "least"),
-    [
-        ("llama", "hidden_act", "relu", 1),
-        ("gemma3", "text_config.vocab_size", ABSENT, 1),
-        ("qwen3_moe", "intermediate_size", ABSENT, 1),
-        ("qwen3_moe_mixed", "intermediate_size", ABSENT, 2),
-        ("llama", "vocab_size", ABSENT, 2),
-        ("llama", "hidden_act", "prelu", 2),
-        ("mistral", "layer_types", None, 2),
-        ("deepseek_v3", "n_shared_experts", 0, 2),
-        ("llama4", "text_config.tie_word_embeddings", True, 2),
-        ("qwen3_5_moe_text", "mlp_only_layers", [0], 2),
-        ("t5", "architectures", ["T5ForTokenClassification"], 2),
-    ],
-)
-def test_models_that_the_first_release_would_misread(name, path, value, least, tmp_path):
-    values = Flip(name, path, value).applied_to(TINY_CONFIGS[name])
-    (tmp_path / "config.json").write_text(json.dumps(values))
-    assert read_source_or_config(open_model(tmp_path, None)).model.contents().least_format == least

@@ -1,6 +1,5 @@
 """The commands on folders for vLLM and SGLang, whose parts lie at the top and have no digest."""
 
-import json
 import re
 import shlex
 import shutil
@@ -46,7 +45,6 @@ def test_the_size_is_in_the_name_the_command_and_the_config(
     assert rest == ["--config", f"{name}/{layout}.yaml", "--tensor-parallel-size", "2"]
     expected = {"load-format": "sharded_state", "tensor-parallel-size": 2, **settings}
     assert yaml.safe_load((tmp_path / rest[1]).read_text()) == expected
-    assert json.loads((tmp_path / name / "shardprep.json").read_text())["format"] == 2
 
 
 def test_verify_finds_a_flipped_bit_anywhere(folder):

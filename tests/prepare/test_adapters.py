@@ -113,7 +113,6 @@ def test_several_adapters_are_merged_in_order(in_two_steps, tiny, tmp_path):
         cli("split", "--model", tiny("llama"), "--tp", 2, *options)
     merged = plain_model(shardprep.merge(shards, tmp_path / "merged"))
     assert relative_error(logits_of(merged), logits_of(expected)) < 1e-5
-    assert json.loads((shards / "shardprep.json").read_text())["format"] == 2
     shardprep.verify(shards, source=tiny("llama"), adapter=[a, b])
     for wrong, words in [([b, a], "differ from"), (a, "a, then b merged in")]:
         with pytest.raises(shardprep.ShardprepError, match=words):

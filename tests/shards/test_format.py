@@ -48,11 +48,12 @@ def test_the_folder_follows_its_specification(larger, tmp_path):
     listed = json.loads((shards / "ds_inference_config.json").read_text())
     assert listed.keys() == {"type", "version", "checkpoints"} and len(listed["checkpoints"]) > 2
     assert {*manifest["files"], "shardprep.json"} == folder_bytes(shards).keys()
+    assert manifest["format"] == 3
     for rank in range(3):
         for number, file_name in enumerate(listed["checkpoints"]):
             name = f"rank-0{rank}/{file_name}"
             data, part = (shards / name).read_bytes(), safe_open(shards / name, "pt")
-            digest = xxhash.xxh3_128(data[: 8 + int.from_bytes(data[:8], "little")])
+            header, hashes = data[: 8 + int.from_bytes(data[:8], "little")], b""
             for key, (_, shape, cut, in_part, _) in manifest["tensors"].items():
                 if in_part != number:
                     continue
@@ -66,7 +67,9 @@ def test_the_folder_follows_its_specification(larger, tmp_path):
                 rows = 2**20 // shape[-1] if len(shape) > 1 else 2**20
                 for values, mine in zip(source[key].split(rows), kept.split(rows), strict=True):
                     piece = xxhash.xxh3_64_intdigest(values[mine].numpy().tobytes())
-                    digest.update(piece.to_bytes(8, "little"))
+                    hashes += piece.to_bytes(8, "little")
+            assert bytes(part.get_tensor(f"shard.hashes.{number:05}")) == hashes
+            digest = xxhash.xxh3_128(header + hashes)
             assert manifest["files"][name] == [len(data), digest.hexdigest()] and len(data) <= 12e6
             assert (
                 data[-16:] == bytes(part.get_tensor(f"shard.digest.{number:05}")) == digest.digest()
@@ -138,6 +141,5 @@ def test_verify_retraces_every_step_from_the_source(steps, tiny, tmp_path):
     for index, options in enumerate(steps):
         shards = shardprep.split(shards, 2 + index, tmp_path / str(index), **options)
     shardprep.verify(shards, source=tiny("llama_tied"))
-    assert json.loads((shards / "shardprep.json").read_text())["format"] == 1
     with pytest.raises(shardprep.ShardprepError, match="differ from"):
         shardprep.verify(shards, source=tiny("llama_tied", seed=1))

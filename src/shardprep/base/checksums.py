@@ -6,7 +6,7 @@ import xxhash
 
 from shardprep.base.dtypes import Array
 
-DIGEST_BYTES = 16
+HASH_BYTES, DIGEST_BYTES = 8, 16
 
 block_hash = xxhash.xxh3_64_intdigest
 

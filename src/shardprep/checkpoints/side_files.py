@@ -15,8 +15,8 @@ from shardprep.shards.side_files import (
     EDITABLE,
     MODULES,
     has_tokenizer,
-    is_format_1_file,
     is_pipeline_file,
+    is_side_file,
     is_tokenizer_file,
 )
 from shardprep.storage.files import damaged
@@ -76,7 +76,7 @@ def _proved(shards: Location, wanted: Callable[[str], bool]) -> dict[str, bytes]
 
 def side_file_names(source: Location) -> list[str]:
     names, folders = source.names(), _module_folders(source)
-    found = [n for n in names if is_format_1_file(n) or is_tokenizer_file(n) or n in SETTINGS_FILES]
+    found = list(filter(is_side_file, names))
     if source.has(MODULES):
         pipeline = filter(is_pipeline_file, names)
         found += [name for name in pipeline if "/" not in name or name.startswith(folders)]

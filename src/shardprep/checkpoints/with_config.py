@@ -7,7 +7,8 @@ from shardprep.base.errors import ShardprepError, UsageError
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.messages import say
 from shardprep.checkpoints.licence import CARD
-from shardprep.shards.side_files import has_tokenizer, is_format_1_file, is_tokenizer_file
+from shardprep.encodings.settings import SETTINGS_FILES
+from shardprep.shards.side_files import has_tokenizer, is_side_file, is_tokenizer_file
 from shardprep.storage.files import File
 from shardprep.storage.location import Location
 
@@ -26,7 +27,8 @@ class WithConfig(Location):
             own.whole,
         )
         self.parallel_reads, self.chosen_file = own.parallel_reads, own.chosen_file
-        wanted = [n for n in other.names() if n in (_CONFIG, CARD) or is_format_1_file(n)]
+        wanted = [n for n in other.names() if n in (_CONFIG, CARD) or is_side_file(n)]
+        wanted = [name for name in wanted if name not in SETTINGS_FILES]  # of other weights
         if has_tokenizer(own.names()):  # two are never mixed
             wanted = [name for name in wanted if not is_tokenizer_file(name)]
         self._lent = {name for name in wanted if other.has(name) and not own.has(name)}

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from shardprep.base.dtypes import parse_dtype
-from shardprep.base.errors import ShardprepError, explaining_os_errors
+from shardprep.base.errors import explaining_os_errors
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import dump_object
 from shardprep.base.messages import say
@@ -24,7 +23,6 @@ from shardprep.prepare.adapter import open_adapters
 from shardprep.prepare.reading import open_model, read_source
 from shardprep.shards.history import History, Step
 from shardprep.shards.manifest import Manifest
-from shardprep.shards.parsing import read_manifest
 from shardprep.shards.side_files import has_tokenizer
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.destination import Destination
@@ -66,7 +64,7 @@ def split(
     `model` is a Hub id, a checkpoint folder or a shard folder. Run again, an interrupted split
     resumes. The other arguments are the options of `shardprep split`.
     """
-    options = dtype, max_part_size, quantize, adapter, tokenizer, layout, format, download, force
+    options = dtype, max_part_size, quantize, adapter, tokenizer, layout, format, download
     prepare = partial(_prepare, model, tp, output, config, *options)
     job = prepare(revision)
     if push is not None:
@@ -96,7 +94,6 @@ def _prepare(
     layout: str,
     format: str,
     download: bool,
-    force: bool,
     revision: str | None,
 ) -> _Split:
     """Writes nothing. Each of Ray's workers calls it too, with the commit as the revision."""
@@ -111,8 +108,7 @@ def _prepare(
     cast_to = source.dtype_for(cast_to)
     history = source.history or History(location.origin, read_licence(location))
     destination = destination or open_destination(chosen.folder_name(history.origin.short_name, tp))
-    experts = force or not (quantize and _has_float_experts(destination))
-    prepared = source.model.changed(cast_to, quantize, adapters, experts)
+    prepared = source.model.changed(cast_to, quantize, adapters)
     contents = chosen.arrange(prepared.contents(), tp)
     plan = make_plan(contents.tensors, tp, part_size, chosen.module_of)
 
@@ -137,7 +133,7 @@ def _prepare(
         contents.tied,
         contents.encodings,
         history,
-        contents.least_format,
+        contents.config,
     )
     return _Split(
         plan,
@@ -159,10 +155,3 @@ def _tokenizer_source(address: StrPath | None, adapters: list[Location]) -> Loca
         return open_location(address, ("tokenizer_config.json",))
     # Training may have changed the chat template.
     return next((one for one in reversed(adapters) if has_tokenizer(one.names())), None)
-
-
-def _has_float_experts(destination: Location) -> bool:
-    """So that running a split of release 0.1 again finds its own result."""
-    with suppress(ShardprepError):
-        return destination.has(MANIFEST) and not read_manifest(destination).may_have_coded_experts
-    return False

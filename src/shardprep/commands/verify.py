@@ -1,6 +1,6 @@
 """`shardprep verify`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, some_of
@@ -10,6 +10,7 @@ from shardprep.prepare.model import Prepared
 from shardprep.prepare.reading import open_model, read_source
 from shardprep.shards.history import Step
 from shardprep.shards.manifest import Manifest
+from shardprep.shards.old_formats import may_have_coded_experts, possible_steps
 from shardprep.shards.parsing import read_manifest
 from shardprep.shards.verification import bad_files
 from shardprep.storage.addresses import StrPath, recorded_commit
@@ -68,25 +69,15 @@ def _compare_with_source(
         raise UsageError(f"These shards have {names} merged in. {cure}.")
     location = open_model(source, recorded_commit(source, [manifest.history.origin]), config=config)
     model = read_source(location, bool(adapters), keep=not manifest.history.steps).model
-    for steps in _histories(manifest):
-        if not (
-            different := _differing(
-                manifest, _replay(model, steps, adapters, manifest.may_have_coded_experts)
-            )
-        ):
+    for steps in possible_steps(manifest):
+        replayed = _replay(model, steps, adapters, may_have_coded_experts(manifest))
+        if not (different := _differing(manifest, replayed)):
             return
     raise ShardprepError(
         f"The shards are intact, but differ from {location.label} in {some_of(different)}. They "
         f"were made from {manifest.history.origin.name}: compare with that, or split this model "
         "again."
     )
-
-
-def _histories(manifest: Manifest) -> Iterator[Sequence[Step]]:
-    yield manifest.history.steps or [Step()]
-    match manifest.history.steps:
-        case [Step(str(), str()) as both]:  # release 0.1 recorded a cast, then int8, as one step
-            yield [both._replace(quantize=None), Step(quantize=both.quantize)]
 
 
 def _replay(

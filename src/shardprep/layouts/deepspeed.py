@@ -13,6 +13,7 @@ DEEPSPEED_FIELDS = {"type": "ds_model", "version": 1.0}
 
 class Default(ShardLayout):
     name, options, prefix = "default", ("default", "safetensors"), f"{RECEIVER}."
+    has_hashes = True
 
     def extra_files(self, plan: Plan) -> dict[str, bytes]:
         names = [name.partition("/")[2] for name in self.file_names(plan, 0)]

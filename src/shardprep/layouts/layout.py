@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardprep.base.checksums import DIGEST_BYTES
-from shardprep.base.dtypes import WIDTH
+from shardprep.base.checksums import DIGEST_BYTES, HASH_BYTES, part_digest
+from shardprep.base.dtypes import WIDTH, Array
 from shardprep.encodings.encoding import Encoding
 from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.cuts import Shape
@@ -29,7 +29,6 @@ class Contents:
     tensors: dict[Item, Tensor]
     tied: dict[str, str]
     encodings: dict[str, Encoding]  # by logical weight, whose members are among the tensors
-    least_format: int  # below it, an older release would misread the folder
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,14 @@ class PartFile:
     name: str
     header: bytes  # with its length in front
     offsets: dict[int, int]  # entry index -> position in the file, in the file's order
+    data_end: int  # the pieces' hashes and the digest follow, if the layout has them
     size: int
+
+    def ending(self, hashes: Array) -> tuple[bytes, str]:
+        """The bytes after the data, and the part's checksum, from the hashes of its pieces."""
+        digest = part_digest(self.header, [hashes])
+        whole = hashes.astype("<u8").tobytes() + digest
+        return whole[len(whole) - (self.size - self.data_end) :], digest.hex()
 
 
 class Line(NamedTuple):
@@ -65,6 +71,7 @@ class Layout:
     pattern = RANK_FILE + ".safetensors"  # of rank, part, number (from one) and parts
     prefix = ""  # before every tensor's name
     has_digest = True  # as a part's last tensor. If not, only the manifest has it
+    has_hashes = False  # of its pieces, before the digest, so that each can be checked alone
     is_repacked = False  # then a part is checked as a whole file
 
     def arrange(self, contents: Contents, tp: int) -> Contents:
@@ -123,6 +130,10 @@ class Layout:
                 entry, offsets[index] = plan.entries[index], end + size
                 size += entry.pieces(plan.tp).sizes[rank] * WIDTH[entry.dtype]
             end = add(line.name, entry.dtype, line.shape, size)
+        data_end = end
+        if self.has_hashes:
+            size = HASH_BYTES * sum(plan.entries[i].pieces(plan.tp).blocks for i in offsets)
+            end = add(f"hashes.{part:05}", "U8", (size,), size)
         if self.has_digest:
             end = add(digest_name(part), "U8", (DIGEST_BYTES,), DIGEST_BYTES)
         text = json.dumps(header, separators=(",", ":")).encode()
@@ -132,6 +143,7 @@ class Layout:
             self.written_name(plan, rank, part),
             len(text).to_bytes(8, "little") + text,
             {index: start + offset for index, offset in offsets.items()},
+            start + data_end,
             start + end,
         )
 

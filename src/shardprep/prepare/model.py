@@ -14,9 +14,7 @@ from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Encoding, encoding_names
 from shardprep.encodings.quantizing import QUANTIZERS, quantizable
 from shardprep.encodings.settings import without_settings
-from shardprep.encodings.stacks import is_routed
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.first_release import was_understood
 from shardprep.geometry.plan import Item
 from shardprep.layouts.layout import Contents
 from shardprep.prepare.adapter import Adapter
@@ -145,11 +143,7 @@ class Prepared:
         add_spare(chain(*spare_of.values()))
         config = self.config if self.has_source_codes else without_settings(self.config)
         config = _refreshed(config, NAMES[self.dtype], top=True)
-        is_old = self.quantize == "int8" and not any(is_routed(blueprint, n) for n in encodings)
-        least = 1 if (is_old or not encodings) and was_understood(self.config, blueprint) else 2
-        return Contents(
-            config, blueprint, self.dtype, self.quantize, stored, self.tied, encodings, least
-        )
+        return Contents(config, blueprint, self.dtype, self.quantize, stored, self.tied, encodings)
 
 
 def in_source_shapes(contents: Contents) -> Contents:

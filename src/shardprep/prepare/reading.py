@@ -35,8 +35,8 @@ from shardprep.prepare.model import Prepared
 from shardprep.prepare.partial import advice_on_mismatch, model_stored
 from shardprep.prepare.quantized import declared_weights, folded
 from shardprep.shards.history import History
+from shardprep.shards.old_formats import stored_form
 from shardprep.shards.parsing import read_manifest
-from shardprep.shards.weights import stored_form
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.files import File
 from shardprep.storage.location import Location

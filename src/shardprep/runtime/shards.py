@@ -21,8 +21,8 @@ from shardprep.runtime.loading.overrides import as_json, overridden
 from shardprep.runtime.start.driver import likely_context
 from shardprep.runtime.start.garbage import no_collections
 from shardprep.runtime.start.read_ahead import ReadAhead, likely_parts
+from shardprep.shards.old_formats import stored_form
 from shardprep.shards.side_files import has_tokenizer
-from shardprep.shards.weights import stored_form
 from shardprep.storage.addresses import StrPath
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from shardprep.base.checksums import DIGEST_BYTES, block_hash, part_digest
+from shardprep.base.checksums import DIGEST_BYTES, block_hash
 from shardprep.base.dtypes import WIDTH, Array
 from shardprep.base.errors import ShardprepError
 from shardprep.geometry.plan import Plan
@@ -91,6 +91,8 @@ def hash_share(
 def check_part_data(
     manifest: Manifest, part: PartFile, file: File, hashes: Mapping[int, Array]
 ) -> None:
-    digest = part_digest(part.header, (hashes[index] for index in sorted(part.offsets)))
-    if digest.hex() != manifest.files[part.name].checksum:
+    ending, checksum = part.ending(np.concatenate([hashes[i] for i in sorted(part.offsets)]))
+    if checksum != manifest.files[part.name].checksum:
         raise damaged(file.name, "its data fails its checksum")
+    if ending and file.read(part.data_end, len(ending)) != ending:
+        raise damaged(file.name, "its table of hashes fails its checksum")

@@ -18,9 +18,8 @@ from shardprep.geometry.cuts import Cut
 from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import PartFile, ShardLayout
 from shardprep.shards.history import History
-from shardprep.shards.side_files import is_format_1_file
 
-FORMAT = 2  # the highest that this release reads
+FORMAT = 3
 
 _SEAL = b'"checksum": "'
 
@@ -48,7 +47,8 @@ class Manifest:
     tied: dict[str, str]
     encodings: dict[str, Encoding]  # by logical weight. Format 1 leaves them to `quantize`
     history: History
-    least_format: int  # that its model needs
+    config: dict[str, Any] | None  # as config.json was written. Formats 1 and 2 don't say
+    format: int = FORMAT
     checksums: tuple[str, ...] = ()  # by entry
     files: dict[str, FileRecord] = field(default_factory=dict)
     recipe: str = ""
@@ -65,20 +65,8 @@ class Manifest:
         return {*self.layout.file_names(plan), "config.json", *self.layout.extra_files(plan)}
 
     @property
-    def format(self) -> int:
-        """The lowest that can hold this folder, so that older releases read all that they can."""
-        others = self.files.keys() - self.own_files
-        is_simple = all(map(is_format_1_file, others)) and len(self.history.adapters) < 2
-        return max(self.least_format, 1 if is_simple else 2)
-
-    @property
     def encoding_names(self) -> list[str]:
         return encoding_names(self.encodings) or ([self.quantize] if self.quantize else [])
-
-    @property
-    def may_have_coded_experts(self) -> bool:
-        """Not if release 0.1 quantized it, whatever reshards followed."""
-        return not self.quantize or any(".experts." in name for name in self.encodings)
 
     def part_files(self, rank: int) -> list[PartFile]:
         return [self.layout.part_file(self.plan, rank, i) for i in range(len(self.plan.parts))]
@@ -109,26 +97,24 @@ class Manifest:
     def _fields(self) -> dict[str, Any]:
         plan, history = self.plan, self.history
         cuts = {cut: i for i, cut in enumerate(dict.fromkeys(e.cut for e in plan.entries if e.cut))}
-        adapters = list(map(vars, history.adapters))
         return {
             "format": self.format,
             "written_by": f"shardprep {VERSION}",
             "layout": self.layout.name,
             "tp": plan.tp,
             "dtype": NAMES[self.dtype],
-            "cast": any(step.dtype for step in history.steps),
             "quantize": self.quantize,
             "source": vars(history.origin),
             "licence": history.licence,
-            "adapter": adapters[0] if len(adapters) == 1 else adapters or None,
             "steps": [
                 {"dtype": cast and NAMES[cast], "quantize": quantize, "adapters": [*map(vars, own)]}
                 for cast, quantize, own in history.steps
             ],
             "recipe": self.recipe,
+            "config": self.config,
             "tied": self.tied,
             "files": self.files,
-            **({"encodings": self._encoding_fields()} if self.least_format > 1 else {}),
+            "encodings": self._encoding_fields(),
             "cuts": [vars(cut) for cut in cuts],
             "tensors": self._tensor_fields(cuts),
         }

@@ -13,11 +13,11 @@ from shardprep.base.version import VERSION
 from shardprep.encodings.quantizing import QUANTIZERS
 from shardprep.geometry.cuts import Cut, Shape, is_shape
 from shardprep.geometry.plan import Entry, Plan
-from shardprep.layouts import SHARD_LAYOUTS
 from shardprep.shards.history import LICENCE_KEYS, History, Step
 from shardprep.shards.manifest import FORMAT, FileRecord, Manifest, is_sealed
-from shardprep.shards.schema import CutFields, ManifestFields, OriginFields, StepFields
-from shardprep.shards.side_files import is_format_1_file, is_format_2_file
+from shardprep.shards.old_formats import layout_of, steps_of
+from shardprep.shards.schema import CutFields, ManifestFields, OriginFields
+from shardprep.shards.side_files import is_pipeline_file, is_side_file
 from shardprep.storage.files import damaged
 from shardprep.storage.location import Location, Origin, is_inside
 
@@ -58,12 +58,13 @@ def _require(condition: object, what: str) -> None:
 def _manifest(fields: ManifestFields) -> Manifest:
     manifest = Manifest(
         _plan(fields),
-        SHARD_LAYOUTS[fields.layout],
+        layout_of(fields),
         CODES[fields.dtype],
         fields.quantize,
         fields.tied,
         {name: group.encoding for group in fields.encodings for name in group.weights},
         _history(fields),
+        fields.config,
         fields.format,
         tuple(tensor.checksum for tensor in fields.tensors.values()),
         {name: FileRecord(*record) for name, record in fields.files.items()},
@@ -72,7 +73,7 @@ def _manifest(fields: ManifestFields) -> Manifest:
     _require(fields.tp * len(manifest.plan.parts) < len(fields.files), "too few files")
     _require(manifest.own_files <= fields.files.keys(), "a file is not listed")
     for name in fields.files.keys() - manifest.own_files:
-        known = is_inside(name) and (is_format_1_file(name) or is_format_2_file(name))
+        known = is_inside(name) and (is_side_file(name) or is_pipeline_file(name))
         _require(known, f"the file name {name!r}")
     _require(
         all(
@@ -98,11 +99,8 @@ def _history(fields: ManifestFields) -> History:
         return Origin(given.name, given.commit)
 
     _require(fields.licence.keys() <= {*LICENCE_KEYS}, "licence")
-    history, steps = History(origin(fields.source), fields.licence), fields.steps
-    if steps is None:
-        adapters = [fields.adapter] if isinstance(fields.adapter, OriginFields) else []
-        steps = [StepFields(fields.dtype if fields.cast else None, fields.quantize, adapters)]
-    for step in steps:
+    history = History(origin(fields.source), fields.licence)
+    for step in steps_of(fields):
         dtype = step.dtype and CODES[step.dtype]
         history = history.then(Step(dtype, step.quantize, tuple(map(origin, step.adapters))))
     return history

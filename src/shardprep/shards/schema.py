@@ -1,6 +1,6 @@
 """The fields of shardprep.json, as docs/format.md lists them. msgspec checks their types."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -47,15 +47,18 @@ class ManifestFields(Struct):
     layout: str
     tp: Annotated[int, Meta(ge=1, le=limits.RANKS)]
     dtype: DtypeName
-    cast: bool
     quantize: str | None
     source: OriginFields
     licence: dict[str, str]
-    adapter: OriginFields | list[OriginFields] | None
     recipe: Checksum
     tied: dict[str, str]
     files: dict[str, tuple[Count, Checksum]]
     cuts: list[CutFields]
     tensors: Annotated[dict[str, TensorFields], Meta(min_length=1, max_length=limits.TENSORS)]
-    steps: list[StepFields] | None = None  # release 0.1 recorded only their sum
+    # Old formats lack some of these.
+    steps: list[StepFields] | None = None
     encodings: list[EncodingFields] = []
+    config: dict[str, Any] | None = None
+    # Only old formats have these.
+    cast: bool = False
+    adapter: OriginFields | list[OriginFields] | None = None

@@ -7,10 +7,9 @@ from fnmatch import fnmatch
 from shardprep.base.file_names import LEGAL_FILE
 from shardprep.encodings.settings import SETTINGS_FILES
 
-_TIKTOKEN = "tiktoken.model"
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.model", "tekken.json", "spiece.model"),
-    *("sentencepiece.bpe.model", "vocab.json", "vocab.txt", _TIKTOKEN),
+    *("sentencepiece.bpe.model", "vocab.json", "vocab.txt", "tiktoken.model"),
 )
 EDITABLE = ("config.json", "generation_config.json")
 _TOKENIZER = (
@@ -34,18 +33,14 @@ def _is_at_top(name: str, patterns: tuple[str, ...]) -> bool:
     return "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
 
 
-def is_format_1_file(name: str) -> bool:
-    """One that transformers reads, or a licence: all that format 1 holds."""
-    is_tokenizer = is_tokenizer_file(name) and name != _TIKTOKEN
-    return is_tokenizer or _is_at_top(name, _SETTINGS) or bool(LEGAL_FILE.fullmatch(name))
+def is_side_file(name: str) -> bool:
+    """One that transformers reads, or a licence."""
+    is_settings = _is_at_top(name, (*_SETTINGS, *SETTINGS_FILES))
+    return is_settings or is_tokenizer_file(name) or bool(LEGAL_FILE.fullmatch(name))
 
 
 def is_pipeline_file(name: str) -> bool:
     return _is_at_top(name, _PIPELINE) or bool(_MODULE_FILE.fullmatch(name))
-
-
-def is_format_2_file(name: str) -> bool:
-    return is_pipeline_file(name) or name in (*SETTINGS_FILES, _TIKTOKEN)
 
 
 def has_tokenizer(names: Container[str]) -> bool:

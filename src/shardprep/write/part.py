@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from shardprep.base.checksums import DIGEST_BYTES, part_digest
 from shardprep.base.messages import Advance
 from shardprep.base.workers import Workers, thread_count
 from shardprep.shards.checks import hash_share, piece_bounds, record_of
@@ -91,13 +90,12 @@ class _PartWriter(Sink):
     def seal(self, rank: int) -> tuple[str, FileRecord]:
         """The header goes in last, so that nothing can open a file that is not finished."""
         layout, file, destination = self._job.layout, self._files[rank], self._destination
-        digest = part_digest(file.header, [self.hashes.table[:, rank]])
+        ending, checksum = file.ending(self.hashes.table[:, rank])
         with self._drafts[rank].open() as write_at:
-            if layout.has_digest:
-                write_at(digest, file.size - DIGEST_BYTES)
+            write_at(ending, file.data_end)
             write_at(file.header, 0)
         if (name := layout.file_name(self._job.plan, rank, self._index)) == file.name:
-            return name, FileRecord(file.size, digest.hex())
+            return name, FileRecord(file.size, checksum)
         layout.repack(destination.local_path(file.name), destination.local_path(name))
         record = record_of(destination.local_path(name))
         destination.draft(name, record.size).flush()

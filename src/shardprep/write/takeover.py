@@ -10,7 +10,7 @@ from shardprep.base.messages import say
 from shardprep.layouts import is_part_name
 from shardprep.shards.manifest import Manifest
 from shardprep.shards.parsing import read_manifest
-from shardprep.shards.side_files import is_format_1_file
+from shardprep.shards.side_files import is_side_file
 from shardprep.shards.verification import bad_files
 from shardprep.storage.destination import Destination
 from shardprep.storage.location import Unavailable
@@ -29,7 +29,7 @@ def is_done(job: Job, destination: Destination) -> bool:
     if destination.has(MANIFEST) and destination.recall() == _state(job, destination):
         return True
     manifest = _finished_shards(destination)
-    if manifest is None or (manifest.layout, manifest.plan) != (job.layout, job.plan):
+    if manifest is None or (manifest.layout.name, manifest.plan) != (job.layout.name, job.plan):
         return False
     if job.side_records != {name: manifest.files[name] for name in manifest.side_files}:
         return False
@@ -130,7 +130,7 @@ def _recognised(claim: Claim, destination: Destination) -> list[str]:
         for name in destination.every_name()
         if name in claimed
         or is_part_name(name)
-        or is_format_1_file(name)
+        or is_side_file(name)
         or name.startswith(f"{JOURNAL}.")
     ]
 

@@ -11,7 +11,6 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from shardprep.base.checksums import part_digest
 from shardprep.base.messages import Advance
 from shardprep.base.workers import Workers
 from shardprep.layouts.layout import PartFile
@@ -116,10 +115,10 @@ def _send(
         SPILL_FOLDER.reset(spill)
     records = {}
     for rank, (file, write) in enumerate(zip(files, writes, strict=True)):
-        digest = part_digest(file.header, [hashes.table[:, rank]])
-        if job.layout.has_digest:
-            write(digest)
-        records[file.name] = FileRecord(file.size, digest.hex())
+        ending, checksum = file.ending(hashes.table[:, rank])
+        if ending:
+            write(ending)
+        records[file.name] = FileRecord(file.size, checksum)
     return Receipt(hashes.checksums(), records)
 
 

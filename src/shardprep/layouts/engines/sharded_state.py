@@ -60,7 +60,7 @@ class ShardedState(ShardLayout):
         for key, scalar in model.scalars(contents.blueprint).items():
             arrangement.add_scalar(key, scalar)
         config, tensors = _config(contents, model), arrangement.tensors()
-        return replace(contents, config=config, tensors=tensors, tied={}, least_format=2)
+        return replace(contents, config=config, tensors=tensors, tied={})
 
     def allowed_tp(self, contents: Contents) -> Sequence[int]:
         with self._explaining_refusals(contents):

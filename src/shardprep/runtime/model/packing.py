@@ -26,7 +26,7 @@ from shardprep.runtime.model.linear import ShardLinear
 from shardprep.runtime.model.repacking import Share, joined, repacked
 from shardprep.runtime.model.surgery import mismatch
 from shardprep.shards.manifest import Manifest
-from shardprep.shards.weights import stored_form
+from shardprep.shards.old_formats import stored_form
 
 _AT_ONCE = 2**26  # elements: repacking a stack takes a few bytes for each
 

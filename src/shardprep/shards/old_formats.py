@@ -1,0 +1,58 @@
+"""All that is particular to folders of formats 1 and 2, which no release writes any more."""
+
+from collections.abc import Iterator, Sequence
+
+from shardprep.encodings.encoding import Encoding
+from shardprep.encodings.quantizing import QUANTIZERS, quantizable
+from shardprep.encodings.stacks import as_stored
+from shardprep.families.blueprint import Blueprint
+from shardprep.layouts import SHARD_LAYOUTS
+from shardprep.layouts.deepspeed import Default
+from shardprep.layouts.layout import ShardLayout
+from shardprep.shards.history import Step
+from shardprep.shards.manifest import Manifest
+from shardprep.shards.schema import ManifestFields, OriginFields, StepFields
+
+
+class _Unhashed(Default):
+    has_hashes = False
+
+
+_OLD_LAYOUTS: dict[str, ShardLayout] = {"default": _Unhashed()}
+
+
+def layout_of(fields: ManifestFields) -> ShardLayout:
+    return (SHARD_LAYOUTS | _OLD_LAYOUTS if fields.format < 3 else SHARD_LAYOUTS)[fields.layout]
+
+
+def steps_of(fields: ManifestFields) -> list[StepFields]:
+    """Release 0.1 recorded only their sum."""
+    if fields.steps is not None:
+        return fields.steps
+    adapters = [fields.adapter] if isinstance(fields.adapter, OriginFields) else []
+    return [StepFields(fields.dtype if fields.cast else None, fields.quantize, adapters)]
+
+
+def possible_steps(manifest: Manifest) -> Iterator[Sequence[Step]]:
+    """That sum may stand for a cast and then a reshard to int8."""
+    yield manifest.history.steps or [Step()]
+    match manifest.history.steps:
+        case [Step(str(), str()) as both]:
+            yield [both._replace(quantize=None), Step(quantize=both.quantize)]
+
+
+def may_have_coded_experts(manifest: Manifest) -> bool:
+    """Not if release 0.1 quantized it, whatever reshards followed."""
+    return not manifest.quantize or any(".experts." in name for name in manifest.encodings)
+
+
+def stored_form(manifest: Manifest, blueprint: Blueprint) -> tuple[Blueprint, dict[str, Encoding]]:
+    """The blueprint and the encodings of a folder's weights, as they were when it was written."""
+    encodings = dict(manifest.encodings)
+    if manifest.quantize and not encodings:  # format 1 has only scales to show for them
+        stored = {entry.name: entry for entry in manifest.plan.entries}
+        for name in blueprint.weights:
+            if f"{name}_scale" in stored and (target := quantizable(blueprint, name, False)):
+                encodings[name] = QUANTIZERS[manifest.quantize].encoding(*target, True)
+    shapes = {name: encoding.shape for name, encoding in encodings.items()}
+    return (as_stored(blueprint, encodings, shapes) if encodings else blueprint), encodings
