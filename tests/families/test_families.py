@@ -70,12 +70,26 @@ def test_four_ranks(name, ranks, tiny, tiny_shards):
 @pytest.mark.parametrize(
     ("tp", "route", "name"),
     these_or_all(
-        [(*way, name) for way, name in zip(cycle(WAYS), OF_EACH_KIND)],
+        [(*way, name) for way, name in zip(cycle(WAYS), OF_EACH_KIND)]
+        + [(*WAYS[1], "qwen3_next")],  # the first to suffer if a sum is rounded more than once
         [(*way, name) for way in WAYS for name in TINY_CONFIGS],
     ),
 )
 def test_bfloat16(name, tp, route, ranks, tiny, tiny_shards):
     assert_as_close_in_half(ranks(tp), tiny(name), tiny_shards(name, tp), route, torch.bfloat16)
+
+
+def sum_in_half(shards, terms):
+    from shardprep.runtime.model.layers import summed
+
+    group = shardprep.Shards(shards)._group
+    return summed(torch.tensor([terms[group.rank]] * 64, dtype=torch.bfloat16), group).tolist()
+
+
+def test_a_sum_over_ranks_is_rounded_once(ranks, tiny_shards):
+    """In bfloat16, 256 + 1 is 256."""
+    for terms in ((256, 1, 1), (1, 256, 1), (1, 1, 256)):
+        assert ranks(3).run(sum_in_half, tiny_shards("qwen3_next", 3), terms) == [[258] * 64] * 3
 
 
 @pytest.mark.parametrize("name", ["opt", "opt350", "llama", "mixtral", "gpt2", "t5_gated"])

@@ -37,8 +37,10 @@ def summed(partial: Tensor, group: Group) -> Tensor:
     if group.size == 1:
         return partial
     total = partial.detach().contiguous()
+    if group.size > 2:  # a collective rounds after each addition, and two ranks make only one
+        total = total.float()
     group.collectives.sum_in_place(total)
-    return from_all_ranks(total, partial)
+    return from_all_ranks(total.to(partial.dtype), partial)
 
 
 class VocabularyLookup:
