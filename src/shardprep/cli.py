@@ -54,7 +54,33 @@ def _as_json(document: object) -> str:
     return json.dumps(document, indent=2)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    """Refuses two values for an option that takes one, of which click would keep the last."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        known = command.params if command else []
+        options = [option for option in known if isinstance(option, click.Option)]
+        single = [
+            click.Option(o.opts, multiple=True) for o in options if not o.is_flag | o.multiple
+        ]
+        lenient = {"resilient_parsing": True, "ignore_unknown_options": True}
+        given = click.Command(name, lenient, params=[*single]).make_context(name, [*rest]).params
+        for option in single:
+            if len(values := dict.fromkeys(given.get(option.name or "") or ())) > 1:
+                raise UsageError(
+                    f"{option.opts[0]} takes one value, but was given {' and '.join(values)}. "
+                    "Keep one of them."
+                )
+        return name, command, rest
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(shardprep.__version__, prog_name="shardprep")
 def commands() -> None:
     """Split a Hugging Face checkpoint into per-rank shards for DeepSpeed, in constant memory.

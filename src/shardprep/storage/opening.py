@@ -2,6 +2,8 @@
 
 import os
 import re
+from difflib import get_close_matches
+from pathlib import Path
 
 from shardprep.base.errors import ShardprepError, UsageError
 from shardprep.base.extras import needing_extra
@@ -9,7 +11,7 @@ from shardprep.storage.addresses import HUB_ID, StrPath, local_path, store_url, 
 from shardprep.storage.destination import Destination
 from shardprep.storage.local.destination import OutputFolder
 from shardprep.storage.local.folder import Folder
-from shardprep.storage.location import Location, is_inside
+from shardprep.storage.location import Location, Unavailable, is_inside
 
 _HUB_PAGE = re.compile(
     r"(?:https?://[^/]+|hf:/)/(?P<repo>[\w.-]+/[\w.-]+?)(?:\.git)?"
@@ -54,13 +56,36 @@ def open_location(
     repo, subfolder = hub_id.groups("") if hub_id else ("", "")
     if not repo or (subfolder and (os.path.isdir(repo) or not is_inside(subfolder))):
         raise ShardprepError(
-            f"{address} does not exist. Give a folder, or a Hub id such as facebook/opt-13b."
+            f"{address} does not exist.{_did_you_mean(path)} Give a folder, or a Hub id such as "
+            "facebook/opt-13b."
         )
     from shardprep.storage.hub.repository import HubRepository  # the Hub client is slow to import
     from shardprep.storage.hub.subfolder import Subfolder
 
-    whole = HubRepository(repo, subfolder, markers, revision, pinned, token, cache, download)
+    try:
+        whole = HubRepository(repo, subfolder, markers, revision, pinned, token, cache, download)
+    except Unavailable as error:
+        # Nearly every Hub id has an owner, and few owners are also a folder here.
+        if "/" in repo and not os.path.isdir(path.parts[0]) and not _did_you_mean(path):
+            raise
+        raise Unavailable(
+            f"{path.absolute()} does not exist.{_did_you_mean(path)} It was also tried as a Hub "
+            f"id: {error}"
+        ) from None
     return Subfolder(whole, subfolder, markers) if subfolder else whole
+
+
+def _did_you_mean(path: Path) -> str:
+    """Names the existing path that is spelt nearly like this one, if there is one."""
+    found = Path()
+    for part in path.parts:
+        if not os.path.exists(found / part):
+            try:
+                (part,) = get_close_matches(part, os.listdir(found), n=1, cutoff=0.8)
+            except (OSError, ValueError):
+                return ""
+        found /= part
+    return f" Did you mean {found}?" if path.parts else ""
 
 
 def is_own_folder(address: StrPath) -> bool:
