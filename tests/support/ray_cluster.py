@@ -27,7 +27,7 @@ _LONGEST_START = 180  # seconds; Ray itself tries for a quarter of an hour
 class RayCluster:
     """One node with one CPU for each environment. The first is the head."""
 
-    def __init__(self, environments):
+    def __init__(self, environments, head_cpus=1):
         self._home = Path(tempfile.mkdtemp())  # short, for the names of Ray's sockets
         # With no such file the head asks the clouds' metadata addresses where it is running,
         # even when usage reports are off.
@@ -44,11 +44,15 @@ class RayCluster:
         self.address, self._nodes = f"127.0.0.1:{port}", []
         head = ["--head", "--port", port, "--include-dashboard=false", "--disable-usage-stats"]
         try:
-            for number, settings in enumerate(environments):
-                self._add_node(["--address", self.address] if number else head, settings)
+            self._add_node(head, environments[0], head_cpus)
+            for settings in environments[1:]:
+                self.add_worker(settings)
         except BaseException:
             self.close()
             raise
+
+    def add_worker(self, settings):
+        self._add_node(["--address", self.address], settings, 1)
 
     def processes(self, node=None):
         tops = self._nodes if node is None else [self._nodes[node]]
@@ -69,9 +73,9 @@ class RayCluster:
         psutil.wait_procs(processes, timeout=1)
         shutil.rmtree(self._home, ignore_errors=True)
 
-    def _add_node(self, role, settings):
-        options = ["--node-ip-address", "127.0.0.1", "--num-cpus", 1, "--num-gpus", 0, "--block"]
-        options += ["--object-store-memory", 80 * 10**6, "--min-worker-port", 0]
+    def _add_node(self, role, settings, cpus):
+        options = ["--node-ip-address", "127.0.0.1", "--num-cpus", cpus, "--num-gpus", 0]
+        options += ["--block", "--object-store-memory", 80 * 10**6, "--min-worker-port", 0]
         options += ["--max-worker-port", 0, "--dashboard-agent-listen-port", 0]
         program = ["-c", _JOIN] if self._nodes else ["-m", "ray.scripts.scripts"]
         command = [sys.executable, "-u", *program, "start", *role, *options]

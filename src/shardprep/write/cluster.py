@@ -102,7 +102,8 @@ def write_parts(
         )
     progress: Any = ray.remote(num_cpus=0, max_restarts=-1)(_Progress).remote()
     task = ray.remote(
-        num_cpus=min([thread_count(), *map(int, nodes)]),
+        # With no node to go by, one CPU: an autoscaler starts none that is too small for a task.
+        num_cpus=min(thread_count(), int(min(nodes, default=1))),
         scheduling_strategy="SPREAD",  # a node's network is the limit, not its cores
         retry_exceptions=[Unavailable],
     )(_write)
