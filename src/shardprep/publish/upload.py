@@ -1,5 +1,6 @@
 """Sends a shard folder to the Hub, so that every commit with a manifest is whole."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from huggingface_hub.utils import (
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.messages import say
+from shardprep.base.sizes import format_size
 from shardprep.checkpoints.licence import CARD
 from shardprep.publish.card import card_text, front_matter
 from shardprep.shards.manifest import Manifest
@@ -41,6 +43,7 @@ T = TypeVar("T")
 
 LARGEST_FILE = 50 * 10**9  # the Hub client can't download more without Xet
 _FILES_PER_COMMIT = 100  # as the Hub advises
+_ENTRIES_PER_FOLDER = 10_000  # the most that it takes
 
 
 class Upload:
@@ -74,8 +77,14 @@ class Upload:
                 "Some parts are over 50 GB, which not every Hub client can download. "
                 "Reshard with a smaller --max-part-size."
             )
+        folders = Counter(name.rpartition("/")[0] for name in manifest.files)
+        if max(folders.values()) >= _ENTRIES_PER_FOLDER:
+            raise ShardprepError(
+                f"The Hub takes fewer than {_ENTRIES_PER_FOLDER:,} files in a folder, and these "
+                f"shards have {max(folders.values()):,}. Reshard with a larger --max-part-size."
+            )
         url = self.claim_repo(public)
-        self._note_visibility(public, url)
+        is_private = self._note_visibility(public, url)
         history, engine = manifest.history, manifest.layout.engine
         adapted = bool(history.adapters)
         card = front_matter(history.origin, history.licence, adapted, self._objection, engine)
@@ -83,10 +92,11 @@ class Upload:
         with TemporaryDirectory() as scratch:
             Path(scratch, CARD).write_bytes(card.encode())
             files = {name: folder.file(name) for name in [*manifest.files, MANIFEST]}
-            self._make_branch_hold(files | {CARD: LocalFile(Path(scratch, CARD))}, force)
+            files[CARD] = LocalFile(Path(scratch, CARD))
+            self._make_branch_hold(files, force, is_private)
         return f"{url}/tree/{self._branch}" if self._branch else url
 
-    def _make_branch_hold(self, wanted: dict[str, File], force: bool) -> None:
+    def _make_branch_hold(self, wanted: dict[str, File], force: bool, is_private: bool) -> None:
         present, new_branch = self._open_branch()
         ours = {n for n in present.keys() & wanted.keys() if same_contents(present[n], wanted[n])}
         foreign = sorted(present.keys() - ours)
@@ -95,7 +105,7 @@ class Upload:
             return
         if foreign and new_branch:
             # Now, or a second run could not tell main's files from something to keep.
-            self._commit("Remove main's files", [], [*foreign, MANIFEST])
+            self._remove("Remove main's files", foreign)
             ours, foreign = ours - {MANIFEST}, []
         elif foreign and not force:
             raise ShardprepError(
@@ -104,25 +114,53 @@ class Upload:
             )
         new = {name: file for name, file in wanted.items() if name not in ours}
         files = [CommitOperationAdd(n, file.path or as_stream(file)) for n, file in new.items()]
+        stale = set(foreign) - wanted.keys()
+        fits_one_commit = len(files) + len(stale) <= _FILES_PER_COMMIT
+        if is_private:
+            say(
+                f"Uploading {format_size(sum(file.size for file in new.values()))} to a private "
+                "repo. The Hub's private storage has a quota, of 100 GB on a free account, and "
+                "files that were replaced still count towards it."
+            )
+        if foreign and not fits_one_commit:
+            old = self._call(lambda: self._api.model_info(self._repo, revision=self._branch)).sha
+            say(
+                f"The Hub advises at most {_FILES_PER_COMMIT} files a commit, so after the upload "
+                "the branch is replaced in several, and can't be loaded until the last. What it "
+                f"holds now stays at revision {old}."
+            )
+            if MANIFEST in ours:  # it is removed with the rest
+                file = wanted[MANIFEST]
+                files.append(CommitOperationAdd(MANIFEST, file.path or as_stream(file)))
         self._upload(files)
-        if foreign:  # in one commit, so that what is there stays loadable until then
-            self._commit("Replace the shards", files, set(foreign) - wanted.keys())
+        if foreign and fits_one_commit:  # so what is there stays loadable until then
+            self._commit("Replace the shards", files, stale)
             self._require_arrival(wanted)
-        else:
-            last = [file for file in files if file.path_in_repo in (MANIFEST, CARD)]
-            first = [file for file in files if file.path_in_repo not in (MANIFEST, CARD)]
-            for start in range(0, len(first), _FILES_PER_COMMIT):
-                self._commit("Add the shards", first[start : start + _FILES_PER_COMMIT])
-            self._require_arrival({n: p for n, p in wanted.items() if n not in (MANIFEST, CARD)})
-            self._commit("Add the manifest", last)
+            return
+        if foreign:
+            self._remove("Remove the old shards", stale)
+        last = [file for file in files if file.path_in_repo in (MANIFEST, CARD)]
+        first = [file for file in files if file.path_in_repo not in (MANIFEST, CARD)]
+        for start in range(0, len(first), _FILES_PER_COMMIT):
+            self._commit("Add the shards", first[start : start + _FILES_PER_COMMIT])
+        self._require_arrival({n: p for n, p in wanted.items() if n not in (MANIFEST, CARD)})
+        self._commit("Add the manifest", last)
 
-    def _note_visibility(self, public: bool, url: str) -> None:
+    def _remove(self, message: str, names: Iterable[str]) -> None:
+        """With the manifest, which goes first."""
+        ordered = [MANIFEST, *sorted({*names} - {MANIFEST})]
+        for start in range(0, len(ordered), _FILES_PER_COMMIT):
+            self._commit(message, [], ordered[start : start + _FILES_PER_COMMIT])
+
+    def _note_visibility(self, public: bool, url: str) -> bool:
+        """Returns whether the repo is private."""
         private = self._call(lambda: self._api.model_info(self._repo)).private
         if private == public:
             state = "private" if private else "public"
             say(
                 f"{self._repo} exists already and stays {state}. To change that, see {url}/settings"
             )
+        return bool(private)
 
     def _objection(self, card: str) -> str | None:
         """The check that the client makes only once everything else is uploaded."""
