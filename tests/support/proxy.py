@@ -114,6 +114,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _forward(self, body):
         store = HTTPConnection("127.0.0.1", self.server.proxy.port)
+        if self.headers.get("Authorization", "").startswith("Bearer "):
+            del self.headers["Authorization"]  # MinIO knows no tokens of Google's
         try:
             store.request(self.command, self.path, body or None, dict(self.headers))
             reply = store.getresponse()

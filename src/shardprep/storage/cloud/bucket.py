@@ -19,7 +19,8 @@ from shardprep.storage.cloud.failures import (
     is_worth_repeating,
     unusable_settings,
 )
-from shardprep.storage.cloud.service import Azure, Google, Service, Store
+from shardprep.storage.cloud.google import Google
+from shardprep.storage.cloud.service import Azure, Service, Store
 from shardprep.storage.destination import Write
 from shardprep.storage.location import Unavailable
 

@@ -40,23 +40,6 @@ class Service:
         return None
 
 
-class Google(Service):
-    kind = GCSStore
-
-    def __init__(self, url: StoreUrl) -> None:
-        super().__init__(url)
-        if host := os.environ.get("STORAGE_EMULATOR_HOST"):
-            base = host if "://" in host else f"http://{host}"
-            self.settings = {"base_url": base.rstrip("/"), "skip_signature": True}
-            # For a write the client wants a token all the same, and would ask the metadata address.
-            self.settings["credential_provider"] = lambda: {"token": "none", "expires_at": None}
-        if endpoint := self.settings.get("base_url") or os.environ.get("GOOGLE_BASE_URL"):
-            check_endpoint(str(url), endpoint)
-
-    def abort_uploads(self, keys: Sequence[str]) -> str | None:
-        return "shardprep can't list them in Google Cloud Storage"
-
-
 class Azure(Service):
     """It drops a blob's uncommitted blocks by itself, when that blob is next written."""
 
