@@ -7,7 +7,7 @@ import torch
 from vllm import ModelRegistry, distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+from vllm.model_executor.kernels import linear
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms.cpu import CpuPlatform
@@ -24,7 +24,9 @@ CpuPlatform.check_and_update_config = staticmethod(
     mock.patch("vllm.triton_utils.HAS_TRITON", True)(CpuPlatform.check_and_update_config)
 )
 # No layer is built without a kernel that could run it, and this one wants a processor with AMX.
-CPUFp8BlockScaledMMKernel.is_supported = lambda *_: (True, None)
+# Its name and its module differ between releases.
+(_BLOCK_KERNEL,) = (kind for name, kind in vars(linear).items() if name.startswith("CPUFp8Block"))
+_BLOCK_KERNEL.is_supported = lambda *_: (True, None)
 
 # Scales for a KV cache that has none. 0.31 starts them at 1 and later releases at -1, which they
 # then replace with 1.
