@@ -45,7 +45,7 @@ class Cases:
                 self._add_quantized(family)
         if not only:
             self._add_edges()
-        self._add_control()
+        self._add_controls()
         return self.cases
 
     def _add_edges(self):
@@ -78,7 +78,8 @@ class Cases:
         with redirect_stderr(StringIO()):  # the warning that there is no tokenizer
             shardprep.split(original, tp, folder, layout=layout, dtype=dtype, max_part_size="400kB")
         config = ["--config", f"{folder}/{layout}.yaml"]  # which must be enough
-        default = ["--load-format", "auto", *(["--dtype", dtype] if dtype else [])]
+        default = ["--load-format", "auto", "--model-loader-extra-config", "{}"]
+        default += ["--dtype", dtype] if dtype else []
         arguments = {"sharded": [folder, *config], "original": [original, *config, *default]}
         self.cases.append({"name": name, "tp": tp, "folder": folder, **arguments})
         return folder
@@ -110,11 +111,15 @@ class Cases:
                 accepted[key] = value
         return accepted
 
-    def _add_control(self):
+    def _add_controls(self):
         folder = self.add("llama, with the first rank's files on both", self.model("llama"))
-        for path in folder.glob("model-rank-0-*"):
+        for path in folder.glob("model-tp2-rank-0-*"):
             shutil.copy(path, folder / path.name.replace("rank-0", "rank-1"))
-        self.cases[-1]["must_differ"] = "differs"
+        self.cases[-1]["must_say"] = "differs"
+        folder = self.add("llama, cut for tp=2 and started with no YAML file", self.model("llama"))
+        alone = [folder, "--load-format", "sharded_state"]
+        self.cases[-1] |= {"tp": 1, "sharded": alone, "original": alone}
+        self.cases[-1]["must_say"] = "Could not find checkpoint files"
 
 
 def _name_tower_as_published(tensors):

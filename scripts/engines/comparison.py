@@ -58,9 +58,9 @@ def _check_all(rank, tp, address, cases, join, load, placeholders):
         by_rank = [None] * tp
         torch.distributed.all_gather_object(by_rank, problems)
         problems = list(dict.fromkeys(problem for own in by_rank for problem in own))
-        if "must_differ" in case:  # a control, which shows that the comparison can fail
-            is_right = bool(problems) and all(case["must_differ"] in p for p in problems)
-            verdict = "differs, as it must"
+        if "must_say" in case:  # a control, which shows that the comparison can fail
+            is_right = bool(problems) and all(case["must_say"] in p for p in problems)
+            verdict = f"says {case['must_say']!r}, as it must"
         else:
             is_right, verdict = not problems, f"the same bits in {len(found)} tensors"
         failed |= not is_right
@@ -95,7 +95,7 @@ def _bits(tensor):
 
 def _misfits(case, rank, found):
     """The engines only warn of these, and leave the rest of the tensor as it was."""
-    for path in Path(case["folder"]).glob(f"model-rank-{rank}-part-*.safetensors"):
+    for path in Path(case["folder"]).glob(f"model-tp*-rank-{rank}-part-*.safetensors"):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 if (shape := file.get_slice(name).get_shape()) != list(found[name].shape):

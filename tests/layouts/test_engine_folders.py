@@ -1,5 +1,6 @@
 """The commands on folders for vLLM and SGLang, whose parts lie at the top and have no digest."""
 
+import json
 import re
 import shlex
 import shutil
@@ -10,10 +11,10 @@ import yaml
 import shardprep
 from support.disk import flip
 from support.models import assert_same_tensors, folder_bytes, read_tensors
-from support.processes import SHARDPREP, cli, run
+from support.processes import SHARDPREP, TESTS, cli, run
 
 VLLM = {"layout": "vllm", "max_part_size": "300kB"}
-FIRST, SECOND = (f"model-rank-{rank}-part-0.safetensors" for rank in range(2))
+FIRST, SECOND = (f"model-tp2-rank-{rank}-part-0.safetensors" for rank in range(2))
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from shardprep.cli import main; main()"
 
 
@@ -39,17 +40,32 @@ def test_the_size_is_in_the_name_the_command_and_the_config(
     source = shutil.copytree(tiny("qwen2_moe"), tmp_path / "my model")
     options = ["split", "--model", source, "--tp", 2, "--layout", layout]
     summary = run([SHARDPREP[0], "-c", WITHOUT_TORCH, *options], cwd=tmp_path).stdout
+    assert ("SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED" in summary) == (layout == "sglang")
     (line,) = (line for line in summary.splitlines() if start in line)
     name, *rest = shlex.split(line)[len(start.split()) :]
     assert name.endswith(f"model-{layout}-tp2")
     assert rest == ["--config", f"{name}/{layout}.yaml", "--tensor-parallel-size", "2"]
     expected = {"load-format": "sharded_state", "tensor-parallel-size": 2, **settings}
-    assert yaml.safe_load((tmp_path / rest[1]).read_text()) == expected
+    found = yaml.safe_load((tmp_path / rest[1]).read_text())
+    pattern = json.loads(found.pop("model-loader-extra-config"))["pattern"]
+    assert found == expected and (tmp_path / name / pattern.format(rank=1, part=0)).is_file()
+    assert not [*(tmp_path / name).glob("model-rank-*")]  # what an engine finds without the file
+
+
+@pytest.mark.parametrize("layout", ["vllm", "sglang"])
+def test_a_folder_of_format_2_keeps_the_engines_own_names(layout, tmp_path):
+    old = shutil.copytree(TESTS / "released/format-2" / layout, tmp_path / "old")
+    shardprep.verify(old)
+    assert f"--config {old}/{layout}.yaml --tensor-parallel-size 2" in shardprep.info(old)["script"]
+    merged = shardprep.merge(old, tmp_path / "merged")
+    shardprep.verify(old, source=merged)
+    shardprep.split(merged, 2, old, layout=layout, force=True)
+    assert sorted(path.name for path in old.glob("model-*")) == [FIRST, SECOND]
 
 
 def test_verify_finds_a_flipped_bit_anywhere(folder):
     """In the header, in a weight, and in the zeros after the vocabulary."""
-    last = max(folder.glob("model-rank-1-*"))
+    last = max(folder.glob("model-tp2-rank-1-*"))
     for path, at in ((folder / SECOND, 20), (folder / SECOND, 50_000), (last, -1)):
         flip(path, at)
         with pytest.raises(shardprep.ShardprepError, match=f"{path.name} is damaged"):
@@ -81,12 +97,12 @@ def test_no_part_of_an_earlier_split_is_left(manifest, folder, tiny, disk, tmp_p
         shardprep.split(tiny("llama"), 4, output, **small)
     if manifest == "damaged":
         flip(output / "shardprep.json", 100)
-    assert (output / "model-rank-3-part-2.safetensors").exists()
+    assert (output / "model-tp4-rank-3-part-2.safetensors").exists()
     shardprep.split(tiny("llama"), 2, output, force=True, **VLLM)
     assert folder_bytes(output, "model-*") == folder_bytes(folder, "model-*")
 
 
-@pytest.mark.parametrize("name", ["model-rank-0-part-77", "model-rank-2-part-0"])
+@pytest.mark.parametrize("name", ["model-tp2-rank-0-part-77", "model-rank-2-part-0"])
 def test_a_part_from_elsewhere_is_named_and_not_touched(name, tiny, tmp_path):
     folder = shardprep.split(tiny("llama"), 2, tmp_path, **VLLM)
     stray = shutil.copy(folder / FIRST, folder / f"{name}.safetensors")

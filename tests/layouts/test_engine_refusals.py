@@ -47,7 +47,7 @@ def test_plan_gives_the_sizes_that_are_written(tiny, tiny_shards):
     names = {row["name"] for row in report["tensors"]}
     assert {"model.layers.*.self_attn.k_proj.weight", "lm_head.weight (filler)"} <= names
     folder = tiny_shards("llama_odd", 3, layout="sglang")
-    stored = [read_tensors(folder, f"model-rank-{rank}-*").values() for rank in range(3)]
+    stored = [read_tensors(folder, f"model-tp3-rank-{rank}-*").values() for rank in range(3)]
     assert report["options"][0]["disk_bytes"] == sum(t.nbytes for own in stored for t in own)
 
 

@@ -27,7 +27,7 @@ LAYER = "model.layers.0"
 
 
 def of_rank(folder, rank):
-    return read_tensors(folder, f"model-rank-{rank}-part-*")
+    return read_tensors(folder, f"model-tp*-rank-{rank}-part-*")
 
 
 def config_of(folder):
@@ -108,7 +108,7 @@ def test_a_group_index_is_checked_though_it_is_not_stored(tiny, tmp_path):
 def test_woven_codes_that_are_damaged_are_not_merged(tiny, tmp_path):
     source = quantize_for_engines(tiny("qwen2", **SIZES), tmp_path, "AWQ")
     folder = shardprep.split(source, 2, tmp_path / "shards", layout="vllm")
-    path = folder / "model-rank-1-part-0.safetensors"
+    path = folder / "model-tp2-rank-1-part-0.safetensors"
     codes = of_rank(folder, 1)[f"{LAYER}.self_attn.qkv_proj.qweight"].numpy().tobytes()
     flip(path, path.read_bytes().index(codes))
     with pytest.raises(shardprep.ShardprepError, match="fail their checksum"):

@@ -29,7 +29,7 @@ ADAPTER_ADVICE = (
 _OTHER_KINDS = {
     (JOURNAL,): "It is an unfinished shardprep folder. Run the command that began it again.",
     ("rank-00*",): "Its shardprep.json is missing. Finish the split, copy or push that made it.",
-    ("model-rank-*-part-*",): (
+    ("model-*rank-*-part-*",): (
         "It holds per-rank files for vLLM or SGLang, and no shardprep.json. Finish the copy or "
         "push that made it; if the engine saved them, start from the original model."
     ),

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from shardprep.base.errors import UsageError, missing_extra
 from shardprep.layouts.deepspeed import DEFAULT
 from shardprep.layouts.engines.sglang import SGLANG
+from shardprep.layouts.engines.sharded_state import ENGINES_PATTERN
 from shardprep.layouts.engines.vllm import VLLM
 from shardprep.layouts.kernel import KERNEL, KERNEL_PT
 from shardprep.layouts.layout import ShardLayout
@@ -29,6 +30,6 @@ def choose_layout(layout: str, format: str) -> ShardLayout:
 
 
 def is_part_name(name: str) -> bool:
-    """In any layout."""
-    patterns = (layout.pattern for layout in (*SHARD_LAYOUTS.values(), MERGED))
+    """In any layout, of any format."""
+    patterns = [ENGINES_PATTERN, *(layout.pattern for layout in (*SHARD_LAYOUTS.values(), MERGED))]
     return any(re.fullmatch(re.sub(r"\{.*?\}", r"\\d+", pattern), name) for pattern in patterns)

@@ -68,7 +68,7 @@ class Usage(NamedTuple):
 
 class Layout:
     name: str
-    pattern = RANK_FILE + ".safetensors"  # of rank, part, number (from one) and parts
+    pattern = RANK_FILE + ".safetensors"  # of tp, rank, part, number (from one) and parts
     prefix = ""  # before every tensor's name
     has_digest = True  # as a part's last tensor. If not, only the manifest has it
     has_hashes = False  # of its pieces, before the digest, so that each can be checked alone
@@ -87,7 +87,8 @@ class Layout:
         raise NotImplementedError
 
     def file_name(self, plan: Plan, rank: int, part: int) -> str:
-        return self.pattern.format(rank=rank, part=part, number=part + 1, parts=len(plan.parts))
+        counts = {"tp": plan.tp, "parts": len(plan.parts)}
+        return self.pattern.format(rank=rank, part=part, number=part + 1, **counts)
 
     def file_names(self, plan: Plan, rank: int | None = None) -> list[str]:
         """Of one rank, or of all: part by part, and rank by rank within a part."""

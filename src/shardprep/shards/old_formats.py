@@ -8,6 +8,9 @@ from shardprep.encodings.stacks import as_stored
 from shardprep.families.blueprint import Blueprint
 from shardprep.layouts import SHARD_LAYOUTS
 from shardprep.layouts.deepspeed import Default
+from shardprep.layouts.engines.sglang import Sglang
+from shardprep.layouts.engines.sharded_state import ENGINES_PATTERN
+from shardprep.layouts.engines.vllm import Vllm
 from shardprep.layouts.layout import ShardLayout
 from shardprep.shards.history import Step
 from shardprep.shards.manifest import Manifest
@@ -18,7 +21,15 @@ class _Unhashed(Default):
     has_hashes = False
 
 
-_OLD_LAYOUTS: dict[str, ShardLayout] = {"default": _Unhashed()}
+class _PlainVllm(Vllm):
+    pattern = ENGINES_PATTERN
+
+
+class _PlainSglang(Sglang):
+    pattern = ENGINES_PATTERN
+
+
+_OLD_LAYOUTS = {layout.name: layout for layout in (_Unhashed(), _PlainVllm(), _PlainSglang())}
 
 
 def layout_of(fields: ManifestFields) -> ShardLayout:

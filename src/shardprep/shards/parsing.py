@@ -28,7 +28,7 @@ def read_manifest(location: Location) -> Manifest:
         return parse_manifest(data, f"{location.label}/{MANIFEST}")
     if location.has(JOURNAL):
         cure = "Its split is unfinished: run the same command again to resume."
-    elif any(name.startswith(("rank-", "model-rank-")) for name in location.names()):
+    elif any(name.startswith(("rank-", "model-rank-", "model-tp")) for name in location.names()):
         cure = "It is incomplete: finish the copy or push that made it."
     else:
         cure = location.missing_advice or "Make a shard folder first, with `shardprep split`."

@@ -62,6 +62,7 @@ _MODELS = {
 class Sglang(ShardedState):
     name, options, engine = "sglang", ("sglang", "safetensors"), "SGLang"
     serve, models = "python -m sglang.launch_server --model-path", _MODELS
+    caution = " Don't set SGLANG_OPT_FUSE_SWIGLU_INTERLEAVED, which does the same to a mixture."
 
     def padded_vocabulary(self, tokens: int, tp: int) -> int:
         padded = super().padded_vocabulary(tokens, tp)

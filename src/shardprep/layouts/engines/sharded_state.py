@@ -1,5 +1,6 @@
 """What the layouts of vLLM and SGLang have in common."""
 
+import json
 import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,16 +23,19 @@ from shardprep.layouts.layout import Contents, Line, ShardLayout, Usage
 from shardprep.tensors.tensor import Tensor
 
 VOCABULARY_GRAIN = 64
+ENGINES_PATTERN = "model-rank-{rank}-part-{part}.safetensors"  # unless they are given another
 
 
 class ShardedState(ShardLayout):
-    pattern = "model-rank-{rank}-part-{part}.safetensors"
+    # Not the engines' own, so that they find no part without the YAML file, which has the tp too.
+    pattern = "model-tp{tp}-rank-{rank}-part-{part}.safetensors"
     has_digest = False  # the engines take no tensor that their model lacks
 
     models: ClassVar[Mapping[str, Model]]  # by model type
     renames: ClassVar[Mapping[str, str]] = {}  # after each model's own
     attention_scalars: ClassVar[Mapping[str, Scalar]] = {}  # in each attention module
     serve: ClassVar[str]  # the command, up to the folder
+    caution: ClassVar[str] = ""  # of what spoils the weights, and no option can rule out
 
     @abstractmethod
     def settings(self, plan: Plan) -> dict[str, str]:
@@ -95,12 +99,14 @@ class ShardedState(ShardLayout):
         return {"format": "pt", "layout": self.name, "tp": str(plan.tp), "rank": str(rank)}
 
     def strays(self, plan: Plan, names: Iterable[str]) -> list[str]:
-        glob = self.pattern.format(rank="*", part="*")
-        found = {name for name in names if "/" not in name and fnmatchcase(name, glob)}
+        globs = [p.format(tp=plan.tp, rank="*", part="*") for p in (self.pattern, ENGINES_PATTERN)]
+        found = {n for n in names for glob in globs if "/" not in n and fnmatchcase(n, glob)}
         return sorted(found - {*self.file_names(plan)})
 
     def extra_files(self, plan: Plan) -> dict[str, bytes]:
+        pattern = self.pattern.replace("{tp}", str(plan.tp))
         settings = {"load-format": "sharded_state", "tensor-parallel-size": plan.tp}
+        settings["model-loader-extra-config"] = f"'{json.dumps({'pattern': pattern})}'"
         lines = [f"{key}: {value}\n" for key, value in (settings | self.settings(plan)).items()]
         warning = "# The weights are cut for these settings. With others, answers may be garbage.\n"
         return {f"{self.name}.yaml": "".join([warning, *lines]).encode()}
@@ -126,7 +132,7 @@ class ShardedState(ShardLayout):
             f"Start {self.engine} with this. It needs no shardprep. Keep the size at {tp}: with a "
             f"smaller one, {self.engine} only warns, and answers with garbage."
         )
-        return Usage(launch, script, language="sh")
+        return Usage(launch + self.caution, script, language="sh")
 
     def check_loadable(self, label: str) -> None:
         raise ShardprepError(
