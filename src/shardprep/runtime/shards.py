@@ -77,7 +77,7 @@ class Shards:
         read_ahead.start(file.path for _, file in self._files.parts if file.path)
         tp = self._files.manifest.plan.tp
         self._group = self._world.group(tp, device)
-        self._dtype = self._agree_on_settings(wanted)
+        self._dtype = self._agree_on_settings(wanted, device)
 
         self.device: torch.device = device
         self.rank: int = self._group.rank
@@ -143,7 +143,7 @@ class Shards:
                 files, config, blueprint, choices, world, self._group, self.device, free
             )
 
-    def _agree_on_settings(self, wanted: str | None) -> torch.dtype:
+    def _agree_on_settings(self, wanted: str | None, device: torch.device) -> torch.dtype:
         """Returns the dtype."""
         import deepspeed
 
@@ -159,12 +159,24 @@ class Shards:
                     f"The ranks asked for different {name}. Give them all the same one."
                 )
         if all(usable for _, usable in votes):
+            emulated = code == "BF16" and any(self._world.gather(_emulates_bfloat16(device)))
+            if emulated and self._world.rank == 0:
+                say(
+                    "GPUs older than Ampere only emulate bfloat16, which is slow. If the model's "
+                    'values fit float16, load with dtype="float16", or split with --dtype float16.'
+                )
             return TORCH_TYPES[code]
         if wanted:
             raise ShardprepError(f"This device can't run {NAMES[code]}. Use float32 instead.")
         if self._world.rank == 0:
             say(f"This device can't run {NAMES[code]}, so the weights are loaded as float32.")
         return TORCH_TYPES["F32"]
+
+
+def _emulates_bfloat16(device: torch.device) -> bool:
+    import torch
+
+    return device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def load(
