@@ -57,7 +57,7 @@ class Recording(TorchDispatchMode):
         return None
 
 
-def _record(step, pool=None):
+def _record(step, device, pool=None):
     # As in a real capture, where transformers leaves out the checks that would wait.
     capturing = mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True)
     recording = Recording()

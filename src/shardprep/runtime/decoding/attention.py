@@ -14,7 +14,8 @@ from shardprep.runtime.fusing.rows import has_triton
 
 _NAME = "shardprep_step"
 _NOT_IN_THE_KERNEL = ("position_bias", "softcap", "s_aux")
-_LARGEST_HEAD, _LARGEST_GROUP = 256, 64
+_LARGEST_HEAD = 256
+_LARGEST_GROUP = {2: 64, 4: 32}  # by the type's size, so that a program fits in 99 KB
 
 
 def _attention(
@@ -27,7 +28,7 @@ def _attention(
         and (mask.dtype, mask.shape[1:]) == (torch.bool, (1, 1, length))
         and queries.dtype == keys.dtype == values.dtype != torch.float64
         and max(size, values.shape[3]) <= _LARGEST_HEAD
-        and queries.shape[1] // heads <= _LARGEST_GROUP
+        and queries.shape[1] // heads <= _LARGEST_GROUP[keys.itemsize]
         and all(options.get(name) is None for name in _NOT_IN_THE_KERNEL)
     ):
         return sdpa_attention_forward(layer, queries, keys, values, mask, **options)

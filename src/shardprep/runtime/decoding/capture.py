@@ -26,7 +26,9 @@ class Uncapturable(Exception):
     """The message completes "since ...". The GPU has run nothing, and is fit for more work."""
 
 
-def capture(step: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGraph, T]:
+def capture(
+    step: Callable[[], T], device: torch.device, pool: Any = None
+) -> tuple[torch.cuda.CUDAGraph, T]:
     """Each replay refills the returned outputs. Run `step` once before, to load its kernels.
 
     Meanwhile no other thread may wait for the GPU.
@@ -35,9 +37,15 @@ def capture(step: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGra
     _keeper().watch(graph)
     try:
         # NCCL's watchdog thread goes on asking after its events.
-        recording = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")
+        recording = torch.cuda.graph(graph, pool, _stream(device), "thread_local")
         # A collection could destroy another graph, which CUDA forbids during a capture.
-        with no_collections(), recording, _waiting_raises(), ScalarsOnDevice():
+        with (
+            no_collections(),
+            torch.cuda.device(device),
+            recording,
+            _waiting_raises(),
+            ScalarsOnDevice(),
+        ):
             return graph, step()
     except torch.OutOfMemoryError:
         raise Uncapturable(NO_MEMORY) from None
@@ -48,6 +56,12 @@ def capture(step: Callable[[], T], pool: Any = None) -> tuple[torch.cuda.CUDAGra
         if "synchroniz" in str(error) or "between CPU and CUDA" in str(error):
             raise Uncapturable(f"{place} waits for the GPU in the middle of a step") from None
         raise Uncapturable(f"{place} raised: {str(error).partition(chr(10))[0]}") from None
+
+
+@cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """torch's own stream for captures is on whichever GPU was current at the first one."""
+    return torch.cuda.Stream(device)
 
 
 class ScalarsOnDevice(TorchFunctionMode):

@@ -83,7 +83,9 @@ class Step:
 
     def capture(self, forward: Callable[..., Any], collectives: Collectives, pool: Any) -> None:
         with collectives.apart() as self._issued:
-            self._graph, self._outputs = capture.capture(lambda: self.run(forward), pool)
+            self._graph, self._outputs = capture.capture(
+                lambda: self.run(forward), self._mask.device, pool
+            )
 
     @property
     def pool(self) -> Any:

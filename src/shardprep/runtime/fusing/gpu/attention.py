@@ -68,13 +68,21 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: f
     sums = keys.new_empty(rows, splits, value_size, dtype=torch.float32)
     weights, outputs = sums.new_empty(rows, splits, 2), keys.new_empty(rows, value_size)
     mask = mask.expand(batch, 1, 1, length).contiguous().view(torch.uint8)
-    _attend[batch * heads, splits](
-        *(queries.contiguous(), keys.contiguous(), values.contiguous(), mask, sums, weights),
-        *(scale, length, heads, *sizes, *padded, block),
-        num_stages=2,
-        enable_fp_fusion=True,
-    )
-    _join[(rows,)](
-        sums, weights, outputs, splits, value_size, padded[2], _MOST_SPLITS, enable_fp_fusion=True
-    )
+    with torch.cuda.device_of(keys):
+        _attend[batch * heads, splits](
+            *(queries.contiguous(), keys.contiguous(), values.contiguous(), mask, sums, weights),
+            *(scale, length, heads, *sizes, *padded, block),
+            num_stages=2,
+            enable_fp_fusion=True,
+        )
+        _join[(rows,)](
+            sums,
+            weights,
+            outputs,
+            splits,
+            value_size,
+            padded[2],
+            _MOST_SPLITS,
+            enable_fp_fusion=True,
+        )
     return outputs.view(batch, 1, -1, value_size)

@@ -2,6 +2,7 @@
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,11 +21,12 @@ def _norm(inputs, outputs, weight, epsilon, offset, N: tl.constexpr, BLOCK: tl.c
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
     inputs, width = inputs.contiguous(), len(weight)
     outputs, block = inputs.new_empty(inputs.shape), triton.next_power_of_2(width)
-    _norm[(inputs.numel() // width,)](
-        *(inputs, outputs, weight, epsilon, offset, width, block),
-        num_warps=min(16, max(1, block // 256)),
-        enable_fp_fusion=True,
-    )
+    with torch.cuda.device_of(inputs):
+        _norm[(inputs.numel() // width,)](
+            *(inputs, outputs, weight, epsilon, offset, width, block),
+            num_warps=min(16, max(1, block // 256)),
+            enable_fp_fusion=True,
+        )
     return outputs
 
 
@@ -78,12 +80,13 @@ def rotate(
     new_queries, new_keys = queries.new_empty(queries.shape), keys.new_empty(keys.shape)
     queries, keys = queries.flatten(0, 1), keys.flatten(0, 1)
     (tokens, query_heads, size), key_heads = queries.shape, keys.shape[1]
-    _rotate[tokens, query_heads + key_heads](
-        *(queries, keys, new_queries, new_keys, cos.contiguous(), sin.contiguous()),
-        *(norms or (None, None, 0.0, 0.0)),
-        *(queries.stride(0), keys.stride(0), cos.numel() // size),
-        *(query_heads, key_heads, size // 2, triton.next_power_of_2(size // 2)),
-        num_warps=1,
-        enable_fp_fusion=True,
-    )
+    with torch.cuda.device_of(queries):
+        _rotate[tokens, query_heads + key_heads](
+            *(queries, keys, new_queries, new_keys, cos.contiguous(), sin.contiguous()),
+            *(norms or (None, None, 0.0, 0.0)),
+            *(queries.stride(0), keys.stride(0), cos.numel() // size),
+            *(query_heads, key_heads, size // 2, triton.next_power_of_2(size // 2)),
+            num_warps=1,
+            enable_fp_fusion=True,
+        )
     return new_queries, new_keys

@@ -39,7 +39,7 @@ class GraphRunner(Runner):
         self._forward(inputs)  # compiles the kernels
         pool = next((graph.pool() for graph, _ in self.graphs.values()), None)
         try:
-            self.graphs[size] = capture(lambda: self._forward(inputs), pool)
+            self.graphs[size] = capture(lambda: self._forward(inputs), self._model.device, pool)
         except Uncapturable as reason:
             return str(reason)
         return ""

@@ -10,6 +10,9 @@ from shardprep.runtime.serving.paged.layout import PAGE, Inputs, tile_length
 
 _PROGRAMS = 512  # enough to fill a GPU. With fewer tiles than that, they split their keys
 _MOST_SPLITS = 16
+# Of a program's queries, and of its keys. With its values, they fit in 99 KB of shared memory,
+# which is the least that a GPU from Ampere on has.
+_QUERY_BYTES, _KEY_BYTES = 2**15, 2**14
 
 
 @triton.jit(do_not_specialize=["tiles", "table", "window", "splits"])
@@ -137,36 +140,38 @@ def attend_in_tiles(
     (tokens, heads, key_size), (_, key_heads, value_size) = queries.shape, values.shape
     key_block, value_block = (max(16, triton.next_power_of_2(n)) for n in (key_size, value_size))
     group = heads // key_heads
-    together = min(4, triton.next_power_of_2(group))
+    head_bytes = max(key_block, value_block) * keys.itemsize
+    fitting = max(1, _QUERY_BYTES // (head_bytes * tile_length(tokens)))
+    together = min(4, triton.next_power_of_2(group), fitting)
     grid = len(inputs.tiles) // 4, key_heads * triton.cdiv(group, together)
     splits = max(1, min(_MOST_SPLITS, _PROGRAMS // (grid[0] * grid[1])))
     partials = queries.new_empty(tokens, heads, splits, value_size, dtype=torch.float32)
     totals = partials.new_empty(tokens, heads, splits, 2)
-    head_bytes = max(key_block, value_block) * keys.itemsize
-    _attend[(*grid, splits)](
-        *(queries, keys, values, inputs.tiles, inputs.table, partials, totals),
-        *(queries.stride(0), queries.stride(1), layer.scale, layer.cap, layer.window or 2**30),
-        splits,
-        KEY_HEADS=key_heads,
-        GROUP=group,
-        HEADS=together,
-        KEY=key_size,
-        VALUE=value_size,
-        KEY_BLOCK=key_block,
-        VALUE_BLOCK=value_block,
-        ROWS=max(16, tile_length(tokens) * together),
-        COLUMNS=max(16, min(64, 2**14 // head_bytes)),  # so that it fits in shared memory
-        PAGE=PAGE,
-        CAPPED=bool(layer.cap),
-        num_stages=2,
-    )
-    result = queries.new_empty(tokens, heads, value_size)
-    _combine[(tokens * heads,)](
-        *(partials, totals, layer.sinks, result, splits),
-        HEADS=heads,
-        VALUE=value_size,
-        VALUE_BLOCK=value_block,
-        SPLITS=_MOST_SPLITS if splits > 1 else 1,
-        num_warps=1,
-    )
+    with torch.cuda.device_of(keys):
+        _attend[(*grid, splits)](
+            *(queries, keys, values, inputs.tiles, inputs.table, partials, totals),
+            *(queries.stride(0), queries.stride(1), layer.scale, layer.cap, layer.window or 2**30),
+            splits,
+            KEY_HEADS=key_heads,
+            GROUP=group,
+            HEADS=together,
+            KEY=key_size,
+            VALUE=value_size,
+            KEY_BLOCK=key_block,
+            VALUE_BLOCK=value_block,
+            ROWS=max(16, tile_length(tokens) * together),
+            COLUMNS=max(16, min(64, _KEY_BYTES // head_bytes)),
+            PAGE=PAGE,
+            CAPPED=bool(layer.cap),
+            num_stages=2,
+        )
+        result = queries.new_empty(tokens, heads, value_size)
+        _combine[(tokens * heads,)](
+            *(partials, totals, layer.sinks, result, splits),
+            HEADS=heads,
+            VALUE=value_size,
+            VALUE_BLOCK=value_block,
+            SPLITS=_MOST_SPLITS if splits > 1 else 1,
+            num_warps=1,
+        )
     return result
