@@ -20,7 +20,7 @@ SIGNATURES = {
     "push": "shards, repo, *, public=False, branch=None, force=False",
     "generate": "shards, prompt, *, max_new_tokens=128, raw=False, revision=None",
     "Shards": LOADING,
-    "load": f"{LOADING}, verify=False",
+    "load": f"{LOADING}, verify=True",
 }
 FLAGS = {
     "plan": "--model --tp --gpus --gpu-memory --dtype --quantize --revision --json",
@@ -38,7 +38,7 @@ REPORT = (
 OPTION = "tp rank_bytes kv_bytes_per_token disk_bytes fits replicas context_tokens"
 TENSOR = "name count dtype shape axis rank_sizes"
 MANIFEST = (
-    "format written_by layout tp dtype cast quantize source licence adapter recipe tied files "
+    "format written_by layout tp dtype steps quantize source licence recipe tied files "
     "cuts tensors checksum"
 )
 

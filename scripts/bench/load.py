@@ -30,6 +30,7 @@ TP = 4
 AUTOTP, STOCK = "from_pretrained, then AutoTP", "DeepSpeed's checkpoint= on the original files"
 OURS, OUR_CHECKPOINT = "shardprep.load", "checkpoint= on shards"
 CAST, INT8, READ = "shardprep.load(dtype=bfloat16)", "shardprep.load, int8", "plain parallel read"
+UNCHECKED = "shardprep.load(verify=False)"
 LIBRARY = "fastsafetensors, files to GPU only"
 _NEW_TOKENS = 6
 _HEADER = [
@@ -59,7 +60,8 @@ def make_engine(label, folder, dtype=torch.float16):
         shards = shardprep.Shards(folder, dtype=dtype)
         model = shards.empty_model()
         return deepspeed.init_inference(model, checkpoint=shards.checkpoint, **shards.options)
-    return shardprep.load(folder, dtype=torch.bfloat16 if label == CAST else dtype)
+    dtype = torch.bfloat16 if label == CAST else dtype
+    return shardprep.load(folder, dtype=dtype, verify=label != UNCHECKED)
 
 
 def _load_once(label, folder, decode):
@@ -166,11 +168,11 @@ def main(options):
         make_shards("--quantize", "int8")
         measure("warm", [INT8])
     make_shards()
-    measure("warm", [OURS, AUTOTP, OUR_CHECKPOINT, STOCK, CAST, LIBRARY])
+    measure("warm", [UNCHECKED, OURS, AUTOTP, OUR_CHECKPOINT, STOCK, CAST, LIBRARY])
     share = size_of(shards) // TP
     floor = max(launch.in_ranks(TP, _pinned_copy_seconds, share))
     print(f"\nPinned host-to-device ceiling: {floor:.2f} s, {TP * share / floor / 1e9:.1f} GB/s.")
-    measure("cold", [READ, OURS, OUR_CHECKPOINT, AUTOTP, LIBRARY])
+    measure("cold", [READ, UNCHECKED, OURS, OUR_CHECKPOINT, AUTOTP, LIBRARY])
     shutil.rmtree(shards)
 
 

@@ -85,6 +85,7 @@ def test_stored_settings_that_change_what_generate_needs_or_returns(ranks, tmp_p
     shards = shards_of(tmp_path, "llama", settings=settings)
     assert len(ranks(1).run(answer, shards, "w5")[0].split()) == 20
     (shards / "generation_config.json").write_text('{"repetition_penalty": -1.0}')
+    shards = shardprep.split(shards, 1, tmp_path / "edited")
     assert "Check generation_config.json" in ranks(1).refusal(answer, shards, "w5")
 
 

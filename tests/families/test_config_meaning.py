@@ -96,7 +96,7 @@ def test_generation_settings_that_transformers_rejects(settings, file, tiny, tmp
 def test_shards_with_such_settings_still_load(tiny, tiny_shards, ranks, tmp_path):
     shards = shutil.copytree(tiny_shards("llama", 2), tmp_path / "shards")
     (shards / "generation_config.json").write_text('{"num_return_sequences": 2}')
-    assert_right(ranks(2), tiny("llama"), shards)
+    assert_right(ranks(2), tiny("llama"), shardprep.split(shards, 2, tmp_path / "edited"))
 
 
 @pytest.mark.oldest

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xxhash
 
+from shardprep.runtime.transfer import copying
 from shardprep.runtime.transfer.copying import BYPASSES_CACHE, copy_bytes
 
 
@@ -18,6 +20,7 @@ from shardprep.runtime.transfer.copying import BYPASSES_CACHE, copy_bytes
     reason="it is not built here",
 )
 def test_the_install_built_it():
+    assert bool(copying.XXH3_ADDRESS) == BYPASSES_CACHE
     assert ("avx2" in Path("/proc/cpuinfo").read_text()) == BYPASSES_CACHE
 
 
@@ -32,6 +35,20 @@ def test_every_alignment_and_length_leaves_the_neighbours_alone():
             expected[at : at + size] = source[start : start + size]
             copy_bytes(target[at : at + size], source[start : start + size])
             assert np.array_equal(target, expected), (at, start, size)
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("in_c", [True, False])
+def test_the_pieces_hashes_are_xxhashs(in_c, monkeypatch):
+    if not in_c:
+        monkeypatch.setattr(copying, "XXH3_ADDRESS", 0)
+    pieces = [random.Random(size).randbytes(size) for size in (0, 1, 17, 240, 241, 0, 70_001)]
+    source = np.frombuffer(b"".join(pieces), np.uint8)
+    target = np.zeros_like(source)
+    for origin in (source, target):
+        hashes = copy_bytes(target, origin, list(map(len, pieces)))
+        assert hashes.tolist() == list(map(xxhash.xxh3_64_intdigest, pieces))
+        assert np.array_equal(target, source)
 
 
 @pytest.mark.parametrize("size", [99, 101])

@@ -32,10 +32,12 @@ def test_a_longer_context(route, ranks, tiny, tiny_shards, tmp_path):
 @pytest.mark.parametrize(
     ("name", "config", "words"),
     [
-        ("llama", {"num_hidden_layers": 1}, "weights or their shapes"),
-        ("llama", {"num_attention_heads": 4}, "weights or their shapes"),
-        ("llama", {"tie_word_embeddings": True}, "weights or their shapes"),
-        ("opt", {"max_position_embeddings": 4096}, "weights or their shapes"),
+        ("llama", {"num_hidden_layers": 1}, "weights, their shapes"),
+        ("llama", {"num_attention_heads": 4}, "weights, their shapes"),
+        ("llama", {"tie_word_embeddings": True}, "weights, their shapes"),
+        ("opt", {"max_position_embeddings": 4096}, "weights, their shapes"),
+        ("deepseek_v3", {"rope_interleave": False}, "how they are read"),
+        ("gemma3", {"vision_config": {"num_attention_heads": 1}}, "how they are read"),
         ("llama", {"model_type": "mistral"}, "can't change model_type"),
         ("llama", {"max_positon_embeddings": 4096}, "Check its spelling"),
         ("llama", {"max_position_embeddings": "long"}, "With the values of config="),

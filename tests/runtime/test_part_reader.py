@@ -23,9 +23,7 @@ def part(tmp_path):
 
 
 def read(reader, start, stop):
-    buffer = np.zeros(stop - start, np.uint8)
-    reader(buffer, start)
-    return buffer.tobytes()
+    return reader(np.zeros(stop - start, np.uint8), start).tobytes()
 
 
 def refuse(*arguments, **options):

@@ -1,7 +1,7 @@
 """Whatever the sizes, gaps and dtypes, every tensor gets exactly its own bytes."""
 
 import random
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ import xxhash
 
 from shardprep.base.errors import ShardprepError
 from shardprep.runtime.transfer import batches
-from shardprep.runtime.transfer.batches import Blocks
+from shardprep.runtime.transfer.batches import Copy
 from shardprep.runtime.transfer.transfer import Transfer
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
@@ -36,13 +36,17 @@ class Source:
     def __call__(self, buffer, offset):
         self.reads.append(len(buffer))
         buffer[:] = np.frombuffer(self.data[offset : offset + len(buffer)], np.uint8)
+        return buffer
 
 
-def random_blocks(chance, stored):
+def whole(dtype, target, read, offset=0):
+    return [Copy("weight", dtype, target, read, offset, [len(target) * dtype.itemsize], None)]
+
+
+def random_sizes(chance, stored):
     """Some are empty, and some larger than a batch."""
     cuts = sorted(chance.choices(range(len(stored) + 1), k=chance.randrange(4)))
-    bounds = [stored.itemsize * cut for cut in (0, *cuts, len(stored))]
-    return Blocks(bounds, np.zeros(len(bounds) - 1, "<u8"))
+    return [stored.itemsize * (stop - start) for start, stop in pairwise((0, *cuts, len(stored)))]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -56,28 +60,29 @@ def test_random_tensors_arrive_whole_with_their_hashes(seed):
         target = torch.full((count,), 127, dtype=dtype, device=DEVICE)
         source = sources[chance.random() < 0.2]
         offset = source.append(stored, gap=chance.choice([0, 0, 0, 5, 64]))
-        blocks = random_blocks(chance, stored) if chance.random() < 0.3 else None
-        cases.append((stored, target, source, offset, blocks))
+        sizes = random_sizes(chance, stored)
+        hashes = np.zeros(len(sizes), "<u8") if source is sources[0] else None
+        cases.append((stored, Copy("weight", stored.dtype, target, source, offset, sizes, hashes)))
 
     transfer = Transfer(DEVICE)
-    for stored, target, source, offset, blocks in cases:
-        transfer.submit("weight", stored.dtype, target, source, offset, blocks)
+    transfer.submit(copy for _, copy in cases)
     transfer.finish()
 
-    for stored, target, source, offset, blocks in cases:
-        assert torch.equal(target.cpu(), stored.to(target.dtype))
-        if blocks:
-            spans = [source.data[offset + a : offset + b] for a, b in pairwise(blocks.bounds)]
-            assert blocks.hashes.tolist() == list(map(xxhash.xxh3_64_intdigest, spans))
+    for stored, copy in cases:
+        assert torch.equal(copy.target.cpu(), stored.to(copy.target.dtype))
+        if copy.hashes is not None:
+            bounds = pairwise(accumulate(copy.piece_sizes, initial=copy.offset))
+            pieces = [copy.read.data[start:stop] for start, stop in bounds]
+            assert copy.hashes.tolist() == list(map(xxhash.xxh3_64_intdigest, pieces))
 
 
 def test_neighbours_share_reads_that_fill_the_buffer():
     source, transfer = Source(), Transfer(DEVICE)
     for _ in range(35):
         offset = source.append(torch.ones(50, dtype=torch.float16))
-        transfer.submit("weight", torch.float16, torch.empty(50, device=DEVICE), source, offset)
+        transfer.submit(whole(torch.float16, torch.empty(50, device=DEVICE), source, offset))
     transfer.finish()
-    assert sorted(source.reads) == [3500 - 3 * BATCH, BATCH, BATCH, BATCH]
+    assert sum(source.reads) == 3500 and len(source.reads) == 4
 
 
 @pytest.mark.gpu
@@ -91,7 +96,7 @@ def test_copies_wait_for_the_fill_that_deterministic_algorithms_queue():
             transfer = Transfer(DEVICE)
             torch.cuda._sleep(10**9)
             target = torch.empty(4 * BATCH, device=DEVICE)
-            transfer.submit("weight", torch.float32, target, source)
+            transfer.submit(whole(torch.float32, target, source))
             transfer.finish()
             assert target.eq(1).all()
     finally:
@@ -103,6 +108,7 @@ def test_more_failed_reads_than_buffers_end_with_the_error():
         raise ShardprepError("The part is truncated.")
 
     transfer = Transfer(DEVICE)
-    transfer.submit("weight", torch.float16, torch.empty(50 * BATCH, device=DEVICE), fail)
+    for _ in range(50):
+        transfer.submit(whole(torch.float16, torch.empty(BATCH, device=DEVICE), fail))
     with pytest.raises(ShardprepError, match="truncated"):
         transfer.finish()

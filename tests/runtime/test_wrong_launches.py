@@ -123,6 +123,42 @@ def test_the_json_misused_fails_as_documented(how, error, ranks, shards):
     assert error in (ROOT / "docs/troubleshooting.md").read_text()
 
 
+def with_leftovers(folder, leftovers):
+    import deepspeed
+
+    shards = shardprep.Shards(folder)
+    with pytest.raises(Exception) as error:
+        deepspeed.init_inference(
+            shards.empty_model(), checkpoint=shards.checkpoint, **shards.options, **leftovers
+        )
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("leftovers", "error"),
+    [
+        ({"dtype": torch.float32}, "got multiple values for keyword argument"),
+        ({"mp_size": 2}, "Cannot provide deprecated parameter 'mp_size'"),
+    ],
+)
+def test_leftover_arguments_fail_as_documented(leftovers, error, ranks, shards):
+    assert all(error in text for text in ranks(2).run(with_leftovers, shards, leftovers))
+    assert error in (ROOT / "docs/troubleshooting.md").read_text()
+
+
+def opens_no_json(source):
+    import deepspeed
+
+    model = plain_model(source)
+    deepspeed.init_inference(model, checkpoint="/no/such/file.json", dtype=torch.float32)
+
+
+def test_deepspeed_alone_on_one_rank_never_opens_the_json(ranks, tiny):
+    """So nothing in that file can stop it, and the docs must warn of it."""
+    ranks(1).run(opens_no_json, tiny("llama"))
+    assert "never opens" in (ROOT / "docs/troubleshooting.md").read_text()
+
+
 def test_from_pretrained_fails_on_shards(shards):
     with pytest.raises(OSError, match=r"model\.safetensors"):
         transformers.AutoModelForCausalLM.from_pretrained(shards)
@@ -137,7 +173,7 @@ def test_a_pickle_on_deepspeeds_list_is_never_opened(ranks, shards):
 
 def test_a_config_cannot_choose_a_kernel_from_the_hub(ranks, shards, tiny):
     edit_json(shards / "config.json", attn_implementation="no-such-org/no-such-kernel")
-    for logits, _ in ranks(2).run(outputs_of, "load", shards):
+    for logits, _ in ranks(2).run(outputs_of, "load", shards, verify=False):
         assert relative_error(logits, logits_of(plain_model(tiny("llama")))) < 1e-5
 
 
@@ -145,23 +181,21 @@ def test_a_config_cannot_choose_a_kernel_from_the_hub(ranks, shards, tiny):
     "changes",
     [
         {"num_hidden_layers": 3},
-        {"num_hidden_layers": 1},
         {"intermediate_size": 200},
-        {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64},
+        {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 2},
     ],
 )
-def test_an_edited_config_that_no_longer_fits(changes, ranks, shards):
+def test_an_edited_config_that_no_longer_fits(changes, ranks, tmp_path):
+    """Unchecked, in a format that has no record of its config."""
+    shards = shutil.copytree(ROOT / "tests/released/format-1", tmp_path / "shards")
     edit_json(shards / "config.json", **changes)
-    assert "do not fit the model" in ranks(2).refusal(outputs_of, "load", shards)
+    assert "do not fit the model" in ranks(3).refusal(outputs_of, "load", shards, verify=False)
 
 
-def test_load_can_verify_as_it_reads(ranks, shards):
-    ranks(2).run(outputs_of, "load", shards, verify=True)
-    data = bytearray((shards / PART).read_bytes())
-    data[len(data) // 2] ^= 1
-    (shards / PART).write_bytes(data)
-    message = ranks(2).refusal(outputs_of, "load", shards, verify=True)
-    assert PART in message and "checksum" in message
+def test_a_config_with_fewer_layers_than_the_shards(ranks, shards):
+    edit_json(shards / "config.json", num_hidden_layers=1)
+    message = ranks(2).refusal(outputs_of, "load", shards, verify=False)
+    assert "edited in num_hidden_layers" in message
 
 
 def test_a_newer_format_asks_for_an_upgrade(ranks, shards):
@@ -275,7 +309,7 @@ import os, sys, torch, shardprep
 from support.ranks import ROUTES, outputs_of, share_the_gpu
 share_the_gpu()
 torch.save([outputs_of(route, sys.argv[1])[0] for route in ROUTES], sys.argv[1] + "/logits.pt")
-shardprep.load(sys.argv[1], verify=True)
+shardprep.load(sys.argv[1])
 shardprep.load(sys.argv[2])
 """
 

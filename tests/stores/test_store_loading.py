@@ -29,7 +29,7 @@ def weights_read(proxy):
 @pytest.mark.parametrize("route", ROUTES)
 def test_both_routes(route, s3, stored, ranks, medium, tmp_path):
     source, _, shards = medium
-    options = {"cache_dir": tmp_path, **({"verify": True} if route == "load" else {})}
+    options = {"cache_dir": tmp_path}
     model, size = plain_model(source), sum(map(len, folder_bytes(shards, "rank-01/*").values()))
     with closing(Proxy(s3.port)) as first, closing(Proxy(s3.port)) as second:
         arguments = outputs_through, [first.url, second.url], route, stored(shards)

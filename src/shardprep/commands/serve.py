@@ -95,15 +95,18 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
 def _look_at(shards: str, revision: str | None) -> tuple[int, str, list[str]]:
     """Their tp, a local folder with their side files, and the names of their parts."""
     from shardprep.base.file_names import MANIFEST
+    from shardprep.shards.checks import check_side_files
     from shardprep.shards.parsing import read_manifest
     from shardprep.shards.side_files import has_tokenizer
+    from shardprep.storage.local.folder import Folder
     from shardprep.storage.opening import open_location
 
     source = open_location(shards, (MANIFEST,), revision)
     manifest = read_manifest(source)
     manifest.layout.check_loadable(shards)
     folder = source.fetch(manifest.side_files)
-    if not has_tokenizer({path.name for path in folder.iterdir()}):
+    check_side_files(Folder(folder, copy_of=source), manifest)
+    if not has_tokenizer(manifest.files):
         raise ShardprepError(
             f"{shards} has no tokenizer. Split again with --tokenizer MODEL --force."
         )

@@ -34,6 +34,7 @@ from shardprep.prepare.matching import Described, match
 from shardprep.prepare.model import Prepared
 from shardprep.prepare.partial import advice_on_mismatch, model_stored
 from shardprep.prepare.quantized import declared_weights, folded
+from shardprep.shards.edits import check_edits
 from shardprep.shards.history import History
 from shardprep.shards.old_formats import stored_form
 from shardprep.shards.parsing import read_manifest
@@ -102,7 +103,8 @@ def read_shards(
 ) -> Source:
     """By default also those of a model that would not load, since any shards can be merged."""
     manifest = read_manifest(location)
-    config = manifest.layout.restore_config(read_config(location))
+    check_edits(manifest, config := read_config(location), location.label)
+    config = manifest.layout.restore_config(config)
     blueprint, checkpoint = families.describe(config), read_shard_folder(location, manifest)
     vet(blueprint, config)
     stored, (as_stored, encodings) = checkpoint.tensors, stored_form(manifest, blueprint)

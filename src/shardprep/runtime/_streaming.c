@@ -1,5 +1,6 @@
 /* A copy whose stores bypass the processor's cache. memcpy does that only for sizes near the
-   cache's own, which on a server is far more than a staging buffer. */
+   cache's own, which on a server is far more than a staging buffer. It hashes each piece just
+   before copying it, so that memory is read once, and it gives up the GIL once for all of them. */
 
 #include <Python.h>
 #include <immintrin.h>
@@ -26,20 +27,42 @@ __attribute__((target("avx2"))) static void stream(char *target, const char *sou
     _mm_sfence(); /* these stores are unordered, and the GPU reads them next */
 }
 
+typedef uint64_t (*Hash)(const void *, size_t);
+
+static void copy_pieces(char *target, const char *source, const uint64_t *sizes, uint64_t *hashes,
+                        size_t count, Hash hash) {
+    for (size_t piece = 0, at = 0; piece < count; at += sizes[piece++]) {
+        if (hash)
+            hashes[piece] = hash(source + at, sizes[piece]);
+        if (target != source)
+            stream(target + at, source + at, sizes[piece]);
+    }
+}
+
+/* copy(target, source, sizes, hashes, address of the hash function or 0) */
 static PyObject *copy(PyObject *module, PyObject *arguments) {
-    Py_buffer target, source;
-    if (!PyArg_ParseTuple(arguments, "w*y*", &target, &source))
+    Py_buffer target, source, sizes, hashes;
+    unsigned long long hash;
+    if (!PyArg_ParseTuple(arguments, "w*y*y*w*K", &target, &source, &sizes, &hashes, &hash))
         return NULL;
-    int same_size = target.len == source.len;
-    if (same_size) {
+    size_t count = (size_t)sizes.len / sizeof(uint64_t), left = (size_t)source.len;
+    int fits = target.len == source.len && sizes.len == hashes.len;
+    for (size_t piece = 0; fits && piece < count; piece++) {
+        uint64_t size = ((const uint64_t *)sizes.buf)[piece];
+        fits = size <= left;
+        left -= size;
+    }
+    if ((fits = fits && !left)) {
         Py_BEGIN_ALLOW_THREADS
-        stream(target.buf, source.buf, (size_t)target.len);
+        copy_pieces(target.buf, source.buf, sizes.buf, hashes.buf, count, (Hash)(uintptr_t)hash);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&target);
     PyBuffer_Release(&source);
-    if (!same_size)
-        return PyErr_Format(PyExc_ValueError, "the target and the source differ in size");
+    PyBuffer_Release(&sizes);
+    PyBuffer_Release(&hashes);
+    if (!fits)
+        return PyErr_Format(PyExc_ValueError, "the target, source and pieces differ in size");
     Py_RETURN_NONE;
 }
 

@@ -22,7 +22,7 @@ from shardprep.runtime.start.driver import likely_context
 from shardprep.runtime.start.garbage import no_collections
 from shardprep.runtime.start.read_ahead import ReadAhead, likely_parts
 from shardprep.shards.old_formats import stored_form
-from shardprep.shards.side_files import has_tokenizer
+from shardprep.shards.side_files import has_tokenizer, is_processor_file, is_tokenizer_file
 from shardprep.storage.addresses import StrPath
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class Shards:
         token: str | bool | None = None,
         cache_dir: StrPath | None = None,
         attn_implementation: str | None = None,
+        verify: bool = True,
         round_activations: bool = False,
         cuda_graph: bool = False,
         config: Mapping[str, Any] | None = None,
@@ -73,7 +74,7 @@ class Shards:
             from shardprep.runtime.ranks.world import join
 
             self._world, device = join()
-            self._files = find_rank_files(self._world, path, revision, token, cache_dir)
+            self._files = find_rank_files(self._world, path, revision, token, cache_dir, verify)
         read_ahead.start(file.path for _, file in self._files.parts if file.path)
         tp = self._files.manifest.plan.tp
         self._group = self._world.group(tp, device)
@@ -111,6 +112,7 @@ class Shards:
         import transformers
 
         folder = self._files.folder
+        self._files.refuse_added(is_tokenizer_file)
         if not has_tokenizer(folder.names()):
             raise ShardprepError(
                 f"{folder.label} has no tokenizer. Split again with --tokenizer MODEL --force."
@@ -122,6 +124,7 @@ class Shards:
         """The stored processor of images and text. `options` go to `AutoProcessor`."""
         from shardprep.runtime.processor import load_processor
 
+        self._files.refuse_added(is_processor_file)
         return load_processor(self._files.folder, options)
 
     @no_collections()
@@ -187,14 +190,14 @@ def load(
     token: str | bool | None = None,
     cache_dir: StrPath | None = None,
     attn_implementation: str | None = None,
-    verify: bool = False,
+    verify: bool = True,
     round_activations: bool = False,
     cuda_graph: bool = False,
     config: Mapping[str, Any] | None = None,
 ) -> Any:
     """Load this rank's share and return DeepSpeed's `InferenceEngine`. Call it on every rank.
 
-    `engine.module` is the transformers model. `verify` also checks every checksum on the way.
+    `engine.module` is the transformers model. Every byte is checked, unless `verify` is false.
     """
     shards = Shards(
         path,
@@ -203,24 +206,23 @@ def load(
         token=token,
         cache_dir=cache_dir,
         attn_implementation=attn_implementation,
+        verify=verify,
         round_activations=round_activations,
         cuda_graph=cuda_graph,
         config=config,
     )
-    return engine_of(shards, verify)
+    return engine_of(shards)
 
 
 @no_collections()
-def engine_of(shards: Shards, verify: bool = False) -> Any:
+def engine_of(shards: Shards) -> Any:
     import deepspeed
 
     from shardprep.runtime.loading.reader import Reader
 
-    with closing(Reader(shards._files, shards.rank, shards.device, verify)) as reader:
+    with closing(Reader(shards._files, shards.device)) as reader:
         model = shards._build_model(reader)
         with shards._world.together():
-            if verify:
-                shards._files.check_side_files()
             reader.fill(getattr(model, RECEIVER))
         try:
             return deepspeed.init_inference(model, **shards.options)

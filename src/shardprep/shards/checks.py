@@ -1,7 +1,9 @@
 """Checks of single files against the manifest."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -12,9 +14,17 @@ from shardprep.base.errors import ShardprepError
 from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import PartFile
 from shardprep.shards.manifest import FileRecord, Manifest
+from shardprep.shards.side_files import (
+    EDITABLE,
+    has_tokenizer,
+    is_processor_file,
+    is_tokenizer_file,
+)
 from shardprep.storage.files import File, damaged
 from shardprep.storage.local.file import LocalFile
-from shardprep.storage.location import Location
+from shardprep.storage.location import Location, Unavailable
+
+T = TypeVar("T")
 
 
 def check_size(location: Location, name: str, size: int) -> File:
@@ -46,6 +56,63 @@ def check_whole_file(location: Location, manifest: Manifest, name: str) -> None:
     file = check_size(location, name, manifest.files[name].size)
     if _record_of(location.whole_file(name)) != manifest.files[name]:
         raise damaged(file.name, "it fails its checksum")
+
+
+def check_side_files(folder: Location, manifest: Manifest) -> None:
+    """Before a load reads any of them."""
+    for name in manifest.side_files:
+        try:
+            mending(folder, name, partial(check_whole_file, folder, manifest, name))
+        except Unavailable:
+            raise
+        except ShardprepError:
+            if not folder.has(name):
+                raise ShardprepError(
+                    f"{folder.label}/{name} is missing. Copy or download it again."
+                ) from None
+            raise ShardprepError(
+                f"{folder.label}/{name} is damaged, or was changed after the split: it fails its "
+                f"checksum. Copy or download it again. {_to_keep(name)}".rstrip()
+            ) from None
+    refuse_added(folder, manifest, EDITABLE.__contains__)
+    if has_tokenizer(manifest.files):
+        refuse_added(folder, manifest, is_tokenizer_file)
+
+
+def refuse_added(folder: Location, manifest: Manifest, is_read: Callable[[str], bool]) -> None:
+    """transformers prefers some files to others, so one more can change what it makes of all."""
+    for name in filter(is_read, folder.names()):
+        if name not in manifest.files:
+            raise ShardprepError(
+                f"{folder.label}/{name} did not come from the split, so it can't be checked. "
+                f"Remove it. {_to_keep(name)}".rstrip()
+            )
+
+
+def _to_keep(name: str) -> str:
+    if name in EDITABLE:
+        cure = "write the shards again with `shardprep split --model SHARDS --tp N --output NEW`"
+        cure += ", or give the values to the load as config=" * (name == "config.json")
+    elif is_tokenizer_file(name):
+        cure = (
+            "save the tokenizer in a folder of its own, and run `shardprep split --model SHARDS "
+            "--tp N --tokenizer FOLDER --output NEW`"
+        )
+    elif is_processor_file(name):
+        cure = "make it in the source, and split that again"
+    else:
+        return ""
+    return f"To keep a change of your own, {cure}."
+
+
+def mending(location: Location, name: str, check: Callable[[], T]) -> T:
+    """If the check fails on a cached copy of the file, it runs again on a fresh one."""
+    try:
+        return check()
+    except ShardprepError as error:
+        if isinstance(error, Unavailable) or not location.refetch(name):
+            raise
+    return check()
 
 
 def check_part_identity(location: Location, manifest: Manifest, part: PartFile) -> File:

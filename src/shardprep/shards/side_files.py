@@ -17,7 +17,8 @@ _TOKENIZER = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-_SETTINGS = ("generation_config.json", "*processor_config.json")
+_PROCESSOR = "*processor_config.json"
+_SETTINGS = ("generation_config.json", _PROCESSOR)
 
 # sentence-transformers: a list of the modules that follow the model, each with a folder of its own.
 MODULES = "modules.json"
@@ -31,6 +32,11 @@ def is_tokenizer_file(name: str) -> bool:
 
 def _is_at_top(name: str, patterns: tuple[str, ...]) -> bool:
     return "/" not in name and any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def is_processor_file(name: str) -> bool:
+    """A processor holds the tokenizer too."""
+    return is_tokenizer_file(name) or _is_at_top(name, (_PROCESSOR,))
 
 
 def is_side_file(name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from shardprep import families
 from shardprep.base.errors import ShardprepError, UsageError
 from shardprep.families.configs.config import Config
+from shardprep.shards.edits import reads_alike
 
 _FIXED = ("model_type", "architectures", "quantization_config", "dtype", "torch_dtype")
 _OLD_ROTARY = ("rope_scaling", "rope_theta")
@@ -32,14 +33,14 @@ def overridden(values: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str
     _check_keys(families.configs_of(values)[0], overrides, "")
     changed = _merged(values, overrides)
     try:
-        before, after = families.describe(values), families.describe(changed)
-        if (before.weights, before.tied) == (after.weights, after.tied):
+        after = families.describe(changed)
+        if reads_alike(values, changed) and families.describe(values).tied == after.tied:
             families.vet(after, changed)
             return changed
     except ShardprepError as error:
         raise UsageError(f"With the values of config=, {error}") from None
     raise UsageError(
-        "config= can't change the model's weights or their shapes, as "
+        "config= can't change the model's weights, their shapes or how they are read, as "
         f"{json.dumps(overrides):.200} would. Leave those values out."
     )
 

@@ -2,7 +2,9 @@
 
 import json
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from shardprep.base import limits
 from shardprep.base.checksums import file_checksum
@@ -10,10 +12,18 @@ from shardprep.base.errors import ShardprepError
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import parse_object
 from shardprep.base.messages import say
+from shardprep.checkpoints.checkpoint import read_config
 from shardprep.layouts.deepspeed import DEEPSPEED_JSON
 from shardprep.layouts.layout import PartFile
 from shardprep.runtime.ranks.world import World
-from shardprep.shards.checks import check_part_identity, check_whole_file, record_of
+from shardprep.shards.checks import (
+    check_part_identity,
+    check_side_files,
+    mending,
+    record_of,
+    refuse_added,
+)
+from shardprep.shards.edits import check_edits
 from shardprep.shards.manifest import Manifest
 from shardprep.shards.parsing import read_manifest
 from shardprep.storage.addresses import StrPath
@@ -30,15 +40,17 @@ class RankFiles:
     folder: Folder  # has the side files
     store: Location  # has the parts: the same folder, or a bucket
     manifest: Manifest
+    rank: int
     parts: list[tuple[PartFile, File]]
+    verify: bool
 
     def fetch_parts(self) -> None:
         """Into the folder, where DeepSpeed's own loader will look."""
         self.store.fetch([part.name for part, _ in self.parts])
 
-    def check_side_files(self) -> None:
-        for name in self.manifest.side_files:
-            check_whole_file(self.folder, self.manifest, name)
+    def refuse_added(self, is_read: Callable[[str], bool]) -> None:
+        if self.verify:
+            refuse_added(self.folder, self.manifest, is_read)
 
 
 def find_rank_files(
@@ -47,6 +59,7 @@ def find_rank_files(
     revision: str | None,
     token: str | bool | None,
     cache_dir: StrPath | None,
+    verify: bool,
 ) -> RankFiles:
     """Called by every rank."""
     # Rank 0 goes first, so that a branch which moves meanwhile still gives all one commit.
@@ -61,20 +74,26 @@ def find_rank_files(
             source = open_location(
                 address, (MANIFEST,), revision, token=token, cache=cache_dir, pinned=commit
             )
-        manifest = read_manifest(source)
+        manifest = mending(source, MANIFEST, partial(read_manifest, source))
     values = file_checksum(ascii([manifest.plan.tp, manifest.checksums]).encode())
     _require_same(world, values, f"shards of {manifest.history.origin.name}")
     _check_launch(world, manifest, str(address))
 
     rank = world.rank % manifest.plan.tp
     with world.together():
-        folder = Folder(source.fetch(manifest.side_files).absolute())
+        folder = Folder(source.fetch(manifest.side_files).absolute(), copy_of=source)
+        folder.label = source.label
+        if verify:
+            check_side_files(folder, manifest)
         store = source.for_loading(manifest.layout.file_names(manifest.plan, rank))
         settings = _check_top_level(folder, store, manifest, warn=world.rank == 0)
         parts = manifest.part_files(rank)
-        files = [check_part_identity(store, manifest, part) for part in parts]
+        files = [
+            mending(store, part.name, partial(check_part_identity, store, manifest, part))
+            for part in parts
+        ]
     _require_same(world, settings, " and ".join(_SETTINGS))
-    return RankFiles(folder, store, manifest, list(zip(parts, files, strict=True)))
+    return RankFiles(folder, store, manifest, rank, list(zip(parts, files, strict=True)), verify)
 
 
 def _require_same(world: World, checksum: str, what: str) -> None:
@@ -99,7 +118,7 @@ def _check_launch(world: World, manifest: Manifest, address: str) -> None:
 
 
 def _check_top_level(folder: Folder, store: Location, manifest: Manifest, warn: bool) -> str:
-    """Returns a checksum of the settings, which users may edit as long as all ranks agree."""
+    """Returns a checksum of the settings, which only an unchecked load takes edited."""
     for name in manifest.side_files:
         if not store.has(name):
             raise ShardprepError(f"{store.label}/{name} is missing. Copy or download it again.")
@@ -108,6 +127,7 @@ def _check_top_level(folder: Folder, store: Location, manifest: Manifest, warn: 
     listed = parse_object(folder.read(DEEPSPEED_JSON, limits.CONFIG_BYTES), where)
     if listed != json.loads(manifest.layout.extra_files(manifest.plan)[DEEPSPEED_JSON]):
         raise damaged(where, "it does not list this split's parts")
+    check_edits(manifest, read_config(folder), store.label)
     records = {name: record_of(folder.local_path(name)) for name in _SETTINGS if folder.has(name)}
     for name, record in records.items():
         if warn and record != manifest.files.get(name):

@@ -20,10 +20,10 @@ from shardprep.layouts.layout import digest_name
 from shardprep.runtime.loading.collector import skip_deepspeeds_collections
 from shardprep.runtime.loading.rank_files import RankFiles
 from shardprep.runtime.loading.slots import Slot, share_bytes
+from shardprep.runtime.loading.stored_share import StoredShare
 from shardprep.runtime.model.packing import Packing
 from shardprep.runtime.model.skeleton import computed_buffers
 from shardprep.runtime.ranks.world import World
-from shardprep.runtime.transfer.copying import copy_bytes
 from shardprep.runtime.transfer.transfer import Transfer
 from shardprep.shards.checks import foreign_part
 
@@ -76,12 +76,12 @@ class Receiver(nn.Module):
         self._computed = computed_buffers(model)  # as they are before DeepSpeed rounds them
         self._restore_alibi = _alibi_restorer(model.base_model)
         self._transfer: Transfer | None = None
-        self._finish: Callable[[], None] | None = None
+        self._share = StoredShare(files)
         self._problem: ShardprepError | None = None
         self._restore_collector: Callable[[], object] = lambda: None
         self._cast_seen = self._met_the_others = self.loaded = False
 
-        inlets = {slot.name: partial(self._receive, slot) for slot in slots}
+        inlets = {slot.name: partial(self._receive, index) for index, slot in enumerate(slots)}
         for index, (part, file) in enumerate(files.parts):
             digest = files.manifest.files[part.name].checksum
             inlets[digest_name(index)] = partial(self._receive_digest, index, digest, file.name)
@@ -99,9 +99,9 @@ class Receiver(nn.Module):
         if not self.loaded:
             raise ShardprepError(f"This model has no weights yet. {HOW_TO_LOAD}")
 
-    def rely_on(self, finish: Callable[[], None]) -> None:
-        """In place of DeepSpeed: when `finish` returns, every slot is full and every part right."""
-        self._finish = finish
+    def rely_on(self, share: StoredShare, transfer: Transfer) -> None:
+        """In place of DeepSpeed: this transfer is filling every slot."""
+        self._share, self._transfer = share, transfer
         self._awaited.clear()
 
     def abandon(self, error: Exception) -> None:
@@ -110,8 +110,9 @@ class Receiver(nn.Module):
             with self._world.together():
                 raise error
 
-    def _receive(self, slot: Slot, tensor: Tensor) -> None:
+    def _receive(self, index: int, tensor: Tensor) -> None:
         # Problems wait for `_install`, where all ranks can stop together.
+        slot = self.slots[index]
         if (tensor.dtype, tensor.shape) != (slot.dtype, slot.shape):
             self._problem = ShardprepError(
                 f"{slot.name} arrived as {tensor.dtype} {list(tensor.shape)}, not {slot.dtype} "
@@ -120,16 +121,15 @@ class Receiver(nn.Module):
             return
         mapped = tensor.reshape(-1).view(torch.uint8).numpy()
 
-        def from_mapped_file(buffer: Array, offset: int) -> None:
-            copy_bytes(buffer, mapped[offset : offset + len(buffer)])
+        def from_mapped_file(buffer: Array, offset: int) -> Array:
+            return mapped[offset : offset + len(buffer)]
 
         if self._transfer is None:
             self._restore_collector = skip_deepspeeds_collections(self)
             self._transfer = Transfer(self._device)
             self._transfer.reserve(share_bytes(self.slots))
-            self._finish = self._transfer.finish
         try:
-            self._transfer.submit(slot.name, slot.dtype, slot.target(), from_mapped_file)
+            self._transfer.submit(self._share.copies(index, slot.target(), from_mapped_file))
             self._awaited.pop(slot.name, None)
         except torch.OutOfMemoryError as error:
             self._problem = ShardprepError(f"{slot.name} did not fit: {error}")
@@ -159,13 +159,17 @@ class Receiver(nn.Module):
         self._restore_collector()
         self._met_the_others = True
         with self._world.together():
-            finish, self._finish, self._transfer = self._finish, None, None
-            if finish:
-                finish()
+            transfer, self._transfer = self._transfer or Transfer(self._device), None
+            transfer.finish()
             if self._problem:
                 raise self._problem
             if self._awaited:
                 raise ShardprepError(f"{some_of(self._awaited)} never arrived. {HOW_TO_LOAD}")
+            while again := self._share.check():
+                for index in again:
+                    transfer.submit(self._share.copies(index, self.slots[index].target()))
+                transfer.finish()
+            self._share.places.clear()
             for home in {slot.home for slot in self.slots if slot.home.owners}:
                 home.install()
             loose = {slot.name: slot.home for slot in self.slots if not slot.home.owners}

@@ -1,4 +1,4 @@
-"""Packs tensors into batches that each fill one staging buffer, in as few reads as possible.
+"""Packs runs of bytes into batches that each fill one staging buffer, in as few reads as possible.
 
 Every read and every torch call hands over the GIL, which is slow to come back while another thread
 is building the model.
@@ -6,7 +6,6 @@ is building the model.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -18,23 +17,21 @@ from shardprep.runtime.transfer.copying import BYPASSES_CACHE
 BATCH_BYTES = 2**24 if BYPASSES_CACHE else 2**23  # an ordinary copy gains from staying in cache
 _ALIGNMENT = 64  # a byte's place in the buffer matches its offset in the source, modulo this
 
-# Fills a byte array from a source, starting at a byte offset.
-Read = Callable[[Array, int], None]
-
-
-class Blocks(NamedTuple):
-    """The byte offsets at which a tensor's checksummed blocks meet, and room for their hashes."""
-
-    bounds: Sequence[int]
-    hashes: Array
+# Gives a source's bytes from an offset on, as many as the buffer holds: in that buffer, or as a
+# view of memory that has them already.
+Read = Callable[[Array, int], Array]
 
 
 class Copy(NamedTuple):
+    """Whole pieces of one tensor that are neighbours in their source, and where they go."""
+
     name: str
     dtype: torch.dtype  # as stored
     target: Tensor  # flat
-    within_span: slice  # bytes
-    hash: Array | None  # one element, to be filled
+    read: Read
+    offset: int  # a multiple of the dtype's width
+    piece_sizes: Sequence[int]  # bytes
+    hashes: Array | None  # to be filled, by piece
 
     @property
     def is_cast(self) -> bool:
@@ -45,8 +42,6 @@ class Copy(NamedTuple):
 class Span:
     """Copies that are neighbours both in their source and in the buffer."""
 
-    read: Read
-    offset: int  # in the source
     at: int  # in the buffer
     size: int = 0
     copies: list[Copy] = field(default_factory=list)
@@ -60,35 +55,17 @@ class Packer:
     def __init__(self) -> None:
         self._batches: list[list[Span]] = []  # only the last still takes copies
 
-    def add(
-        self,
-        name: str,
-        dtype: torch.dtype,
-        target: Tensor,
-        read: Read,
-        offset: int,
-        blocks: Blocks | None,
-    ) -> None:
-        """A block is never divided, even if it is larger than a batch."""
-        width = dtype.itemsize
-
-        def append(span: Span, start: int, stop: int, hash: Array | None) -> None:
-            within_span = slice(span.size, span.size + stop - start)
-            copy = target[start // width : stop // width]
-            span.copies.append(Copy(name, dtype, copy, within_span, hash))
-            span.size = within_span.stop
-
-        if blocks:
-            for number, (start, stop) in enumerate(pairwise(blocks.bounds)):
-                span = self._span_with_room(read, offset + start, stop - start)
-                append(span, start, stop, blocks.hashes[number : number + 1])
-            return
-        start, size = 0, target.numel() * width
-        while start < size:
-            span = self._span_with_room(read, offset + start, width)
-            stop = min(size, start + BATCH_BYTES - span.end)
-            append(span, start, stop, None)
-            start = stop
+    def add(self, copy: Copy) -> None:
+        """A copy is never divided, even if it is larger than a batch."""
+        offset, size = copy.offset, sum(copy.piece_sizes)
+        last = self._batches[-1][-1] if self._batches else None
+        if last is None or (at := last.end + (offset - last.end) % _ALIGNMENT) + size > BATCH_BYTES:
+            self._batches.append([Span(offset % _ALIGNMENT)])
+        elif last.copies[0].read is not copy.read or last.copies[0].offset + last.size != offset:
+            self._batches[-1].append(Span(at))
+        span = self._batches[-1][-1]
+        span.copies.append(copy)
+        span.size += size
 
     def take_full(self) -> list[list[Span]]:
         full, self._batches = self._batches[:-1], self._batches[-1:]
@@ -97,12 +74,3 @@ class Packer:
     def take_all(self) -> list[list[Span]]:
         batches, self._batches = self._batches, []
         return batches
-
-    def _span_with_room(self, read: Read, offset: int, size: int) -> Span:
-        """A span that ends at `offset`: the last one if it does, or else a new one."""
-        last = self._batches[-1][-1] if self._batches else None
-        if last is None or (at := last.end + (offset - last.end) % _ALIGNMENT) + size > BATCH_BYTES:
-            self._batches.append([Span(read, offset, offset % _ALIGNMENT)])
-        elif last.read is not read or last.offset + last.size != offset:
-            self._batches[-1].append(Span(read, offset, at))
-        return self._batches[-1][-1]

@@ -11,7 +11,6 @@ import numpy as np
 
 from shardprep.base.dtypes import Array
 from shardprep.runtime.transfer.batches import Read
-from shardprep.runtime.transfer.copying import copy_bytes
 from shardprep.storage.files import File
 from shardprep.storage.local import page_cache
 from shardprep.storage.local.file import LocalFile
@@ -21,13 +20,15 @@ def reader_of(file: File) -> Read:
     return PartReader(file.path) if file.path else partial(_read, file)
 
 
-def _read(file: File, buffer: Array, offset: int) -> None:
-    with file.cursor(offset, offset + len(buffer)) as cursor:
-        cursor.read_at(offset, buffer.data)
+def _read(file: File, buffer: Array, offset: int) -> Array:
+    if len(buffer):
+        with file.cursor(offset, offset + len(buffer)) as cursor:
+            cursor.read_at(offset, buffer.data)
+    return buffer
 
 
 class PartReader:
-    """Copies from a mapping, which is faster than `read`, for as long as the part seems cached.
+    """Gives views of a mapping, which is faster than `read`, for as long as the part seems cached.
 
     Then it reads: a mapping answers a failed disk with a signal, where `read` gives an error. The
     file is opened on first use, and is closed and unmapped when the last reference to this goes.
@@ -36,15 +37,14 @@ class PartReader:
     def __init__(self, path: Path) -> None:
         self._path, self._cold = path, False
 
-    def __call__(self, buffer: Array, offset: int) -> None:
+    def __call__(self, buffer: Array, offset: int) -> Array:
         stop = offset + len(buffer)
         # The last byte, which also shows that the file is still long enough.
         if not self._cold and not page_cache.is_cached(self._descriptor, stop - 1):
             self._cold = True
         if self._cold or stop > len(self._mapped):
-            _read(LocalFile(self._path), buffer, offset)
-        else:
-            copy_bytes(buffer, self._mapped[offset:stop])
+            return _read(LocalFile(self._path), buffer, offset)
+        return self._mapped[offset:stop]
 
     @cached_property
     def _descriptor(self) -> int:

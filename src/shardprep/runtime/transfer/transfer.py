@@ -2,16 +2,16 @@
 
 import threading
 from collections import deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import torch
-from torch import Tensor
 
-from shardprep.base.checksums import block_hash
 from shardprep.base.dtypes import Array
 from shardprep.base.workers import thread_count
 from shardprep.runtime.transfer import batches
-from shardprep.runtime.transfer.batches import Blocks, Copy, Packer, Read, Span
+from shardprep.runtime.transfer.batches import Copy, Packer, Span
+from shardprep.runtime.transfer.copying import copy_bytes
 from shardprep.runtime.transfer.staging import Staging
 from shardprep.tensors.cast import overflow
 
@@ -38,17 +38,9 @@ class Transfer:
             with suppress(torch.OutOfMemoryError):
                 torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    def submit(
-        self,
-        name: str,
-        dtype: torch.dtype,
-        target: Tensor,
-        read: Read,
-        offset: int = 0,
-        blocks: Blocks | None = None,
-    ) -> None:
-        """Fill the flat `target` from `offset` on, which is a multiple of the dtype's width."""
-        self._packer.add(name, dtype, target, read, offset, blocks)
+    def submit(self, copies: Iterable[Copy]) -> None:
+        for copy in copies:
+            self._packer.add(copy)
         self._send(self._packer.take_full())
 
     def finish(self) -> None:
@@ -110,7 +102,8 @@ class Transfer:
         with self._staging.borrow(max(batches.BATCH_BYTES, batch[-1].end)) as buffer:
             for span in batch:
                 if all(copy.target.is_cpu and not copy.is_cast for copy in span.copies):
-                    _read_in_place(span)
+                    for copy in span.copies:
+                        _read_into(copy.target.view(torch.uint8).numpy(), [copy])
                 else:
                     _read_through(buffer[span.at : span.end], span)
 
@@ -123,18 +116,20 @@ def _own_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.current_stream(device)
 
 
-def _read_in_place(span: Span) -> None:
-    for copy in span.copies:
-        data = copy.target.view(torch.uint8).numpy()
-        span.read(data, span.offset + copy.within_span.start)
-        _note_hash(copy, data)
+def _read_into(buffer: Array, copies: Sequence[Copy]) -> None:
+    """With one read. Neighbours come from one source, so either all are hashed or none."""
+    sizes = [size for copy in copies if copy.hashes is not None for size in copy.piece_sizes]
+    hashes = copy_bytes(buffer, copies[0].read(buffer, copies[0].offset), sizes)
+    for copy in copies:
+        if copy.hashes is not None:
+            copy.hashes[:], hashes = hashes[: len(copy.hashes)], hashes[len(copy.hashes) :]
 
 
 def _read_through(buffer: Array, span: Span) -> None:
-    span.read(buffer, span.offset)
+    _read_into(buffer, span.copies)
     for copy in span.copies:
-        data, target = buffer[copy.within_span], copy.target
-        _note_hash(copy, data)
+        size, target = sum(copy.piece_sizes), copy.target
+        data, buffer = buffer[:size], buffer[size:]
         if not len(data):
             continue
         stored = torch.frombuffer(data, dtype=copy.dtype)  # unlike a view, keeps the GIL
@@ -144,8 +139,3 @@ def _read_through(buffer: Array, span: Span) -> None:
         narrowed = copy.is_cast and target.dtype == torch.float16
         if narrowed and (target.isinf() & stored.isfinite()).any():
             raise overflow(copy.name, "F16")
-
-
-def _note_hash(copy: Copy, data: Array) -> None:
-    if copy.hash is not None:
-        copy.hash[0] = block_hash(data.data)
