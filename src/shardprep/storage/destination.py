@@ -10,6 +10,8 @@ from shardprep.storage.location import Location, Unavailable
 Write = Callable[[bytes], object]  # the next bytes of a file
 WriteAt = Callable[[memoryview | bytes, int], None]  # data, and its offset in the file
 
+_COPY_BYTES = 2**22
+
 
 class UploadBroke(Unavailable):
     """It can't go on, but a new one may well work."""
@@ -27,6 +29,10 @@ class Destination(Location):
     def encloses(self, other: Location) -> bool: ...
 
     @abstractmethod
+    def subfolder(self, name: str) -> "Destination":
+        """It need not exist."""
+
+    @abstractmethod
     def every_name(self) -> list[str]:
         """At any depth, of files and whatever else takes up a name."""
 
@@ -35,7 +41,10 @@ class Destination(Location):
         return [self.file(name).stamp() if self.has(name) else None for name in names]
 
     @abstractmethod
-    def require_room(self, size: int, reclaimed: Iterable[str]) -> None: ...
+    def require_room(
+        self, size: int, reclaimed: Iterable[str], replaced: Sequence[str] = ()
+    ) -> None:
+        """`reclaimed` files go first. `replaced` ones go before `copy` puts the new ones there."""
 
     @abstractmethod
     def put(self, name: str, data: bytes) -> None:
@@ -47,6 +56,15 @@ class Destination(Location):
 
         `among` files are written side by side. Any number of processes may upload one name.
         """
+
+    def copy(self, source: str, name: str) -> None:
+        """Durably. Here the bytes pass through this process; a store may know a shorter way."""
+        file = self.file(source)
+        file.read_once()
+        file.read_ahead()
+        with self.upload(name, file.size, among=8) as write, file.shared_cursor(0, file.size):
+            for start in range(0, file.size, _COPY_BYTES):
+                write(file.read(start, min(_COPY_BYTES, file.size - start)))
 
     @abstractmethod
     def drop_uploads(self, names: Sequence[str], warn: bool = True) -> None:

@@ -17,7 +17,9 @@ from shardprep.base.workers import Workers
 from shardprep.storage.addresses import StoreUrl
 from shardprep.storage.cloud.failures import check_endpoint, one_line, unusable_settings
 from shardprep.storage.cloud.service import Service
+from shardprep.storage.location import Unavailable
 
+COPY_CHUNK = 2**28  # bytes. One request may copy 5 GB, but could then outlast its time limit
 _WRONG_REGION = re.compile(r"without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstr")
 _STILL_VALID = timedelta(minutes=10)  # botocore renews credentials that have less left
 
@@ -75,6 +77,32 @@ class Amazon(Service):
         except (BotoCoreError, ClientError) as error:
             return one_line(str(error))
         return None
+
+    def copy_in_chunks(self, source: str, key: str, size: int) -> bool:
+        if size <= COPY_CHUNK:
+            return False
+        client, bucket, chunk = self._client, self.url.bucket, max(COPY_CHUNK, -(-size // 10_000))
+        upload, tags = {"Bucket": bucket, "Key": key}, {}
+
+        def copy(start: int) -> None:
+            tags[start // chunk + 1] = client.upload_part_copy(
+                **upload,
+                PartNumber=start // chunk + 1,
+                CopySource={"Bucket": bucket, "Key": source},
+                CopySourceRange=f"bytes={start}-{min(start + chunk, size) - 1}",
+            )["CopyPartResult"]["ETag"]
+
+        try:
+            upload["UploadId"] = client.create_multipart_upload(**upload)["UploadId"]
+            Workers[int](4).run(copy, range(0, size, chunk))
+            parts = [{"PartNumber": number, "ETag": tags[number]} for number in sorted(tags)]
+            client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
+        except (BotoCoreError, ClientError) as error:
+            raise Unavailable(
+                f"The store could not copy to {self.url._replace(prefix=key)} "
+                f"({one_line(str(error))}). Run the same command again: it keeps what is done."
+            ) from None
+        return True
 
     def _settle_in(self, region: str | None) -> None:
         config = Config(signature_version=botocore.UNSIGNED) if self._anonymous else None

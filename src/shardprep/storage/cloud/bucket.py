@@ -161,6 +161,11 @@ class Bucket:
             raise
         self._call_once(finish, key, writing=True)
 
+    def copy(self, source: str, key: str, size: int) -> None:
+        """Within the store."""
+        if not self.service.copy_in_chunks(source, key, size):
+            self._call(lambda: obstore.copy(self._writer, source, key), key, writing=True)
+
     def delete(self, keys: list[str]) -> None:
         self._call(lambda: obstore.delete(self._writer, keys), self._url.prefix, writing=True)
 

@@ -22,8 +22,8 @@ _CHUNKS_IN_FLIGHT = 16  # over all the files that are written side by side
 class OutputPrefix(Prefix, Destination):
     """Others may write here too, so each file is asked about afresh."""
 
-    def __init__(self, url: StoreUrl) -> None:
-        super().__init__(Bucket(url), url)
+    def __init__(self, url: StoreUrl, bucket: Bucket | None = None) -> None:
+        super().__init__(bucket or Bucket(url), url)
         self.address = self.label
         if url.prefix and not any(self._listing("")) and _has_data(self._version("")):
             raise ShardprepError(f"{url} is a file. Give --output a folder.")
@@ -35,6 +35,9 @@ class OutputPrefix(Prefix, Destination):
     def encloses(self, other: Location) -> bool:
         return isinstance(other, Prefix) and f"{other.label}/".startswith(f"{self.label}/")
 
+    def subfolder(self, name: str) -> "OutputPrefix":
+        return OutputPrefix(self.url._replace(prefix=self._key(name)), self._bucket)
+
     def every_name(self) -> list[str]:
         keys = self._bucket.keys_under(self.url.prefix)
         return sorted(key.removeprefix(self.url.prefix).lstrip("/") for key in keys)
@@ -44,7 +47,9 @@ class OutputPrefix(Prefix, Destination):
         Workers[str](min(len(names), 16)).run(lambda n: found.update({n: self._version(n)}), names)
         return [found[name] and stamp_of(f"{self.label}/{name}", found[name]) for name in names]
 
-    def require_room(self, size: int, reclaimed: Iterable[str]) -> None:
+    def require_room(
+        self, size: int, reclaimed: Iterable[str], replaced: Sequence[str] = ()
+    ) -> None:
         pass
 
     def put(self, name: str, data: bytes) -> None:
@@ -53,6 +58,13 @@ class OutputPrefix(Prefix, Destination):
     def upload(self, name: str, size: int, among: int = 1) -> AbstractContextManager[Write]:
         chunk = max(_SMALLEST_CHUNK, -(-size // _MOST_CHUNKS))
         return self._bucket.upload(self._key(name), chunk, max(1, _CHUNKS_IN_FLIGHT // among))
+
+    def copy(self, source: str, name: str) -> None:
+        size = self.size(source)
+        self._bucket.copy(self._key(source), self._key(name), size)
+        # A store that does not know the request takes it for the upload of an empty file.
+        if self.size(name) != size:
+            super().copy(source, name)
 
     def drop_uploads(self, names: Sequence[str], warn: bool = True) -> None:
         reason = self._bucket.service.abort_uploads([self._key(name) for name in names])
@@ -66,6 +78,7 @@ class OutputPrefix(Prefix, Destination):
         """Only what is there: two of the services refuse to delete what is not."""
         if present := sorted({*names} & {*self.every_name()}):
             self._bucket.delete([self._key(name) for name in present])
+        self._listings.clear()
 
     def remember(self, memo: bytes) -> None:
         with suppress(OSError, ShardprepError):  # no home to write in

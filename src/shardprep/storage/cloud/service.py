@@ -39,6 +39,10 @@ class Service:
         """Those that a killed process left. Returns why some may still be there."""
         return None
 
+    def copy_in_chunks(self, source: str, key: str, size: int) -> bool:
+        """False if one request can copy an object of this size, which is left to the caller."""
+        return False
+
 
 class Azure(Service):
     """It drops a blob's uncommitted blocks by itself, when that blob is next written."""

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
@@ -65,17 +66,41 @@ class OutputFolder(Folder, Editable):
     def _holds(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self.path.resolve())
 
+    def subfolder(self, name: str) -> "OutputFolder":
+        if (path := self.path / name).is_symlink() or path.is_file():
+            raise ShardprepError(f"shardprep needs the name {path} for a folder. Rename it.")
+        return OutputFolder(path)
+
     def every_name(self) -> list[str]:
         return sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*"))
 
-    def require_room(self, size: int, reclaimed: Iterable[str]) -> None:
-        paths = (self.path / name for name in reclaimed)
-        needed = size - sum(512 * path.lstat().st_blocks for path in paths if path.exists())
-        if needed > (free := shutil.disk_usage(self.path).free):
+    def require_room(
+        self, size: int, reclaimed: Iterable[str], replaced: Sequence[str] = ()
+    ) -> None:
+        needed, free = size - self._used(reclaimed), shutil.disk_usage(self.path).free
+        copies = max(0, size - self._used(replaced)) if replaced else 0
+        if needed <= free < needed + copies and not self._has_links():
+            needed += copies
+        if needed > free:
+            cure = "Free some space or choose another --output."
+            if replaced:
+                cure = (
+                    "The old shards stay until the new files are whole. Free some space, choose "
+                    "another --output, or give the old shards up by deleting their weight files."
+                )
             raise ShardprepError(
                 f"{self.path} needs {format_size(needed)} more, and its disk has "
-                f"{format_size(free)} free. Free some space or choose another --output."
+                f"{format_size(free)} free. {cure}"
             )
+
+    def _used(self, names: Iterable[str]) -> int:
+        paths = {self.path / name for name in names}
+        return sum(512 * path.lstat().st_blocks for path in paths if path.exists())
+
+    def _has_links(self) -> bool:
+        with TemporaryDirectory(_TEMPORARY, "shardprep.", self.path) as folder:
+            Path(folder, "file").touch()
+            return _link(Path(folder, "file"), Path(folder, "link"))
 
     def put(self, name: str, data: bytes) -> None:
         temporary, path = self.path / (name + _TEMPORARY), self.path / name
@@ -105,6 +130,13 @@ class OutputFolder(Folder, Editable):
         finally:
             temporary.unlink(missing_ok=True)
 
+    def copy(self, source: str, name: str) -> None:
+        (path := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        if not _link(self.path / source, path):
+            super().copy(source, name)
+        for folder in Path(name).parents:
+            _sync(self.path / folder)
+
     def drop_uploads(self, names: Sequence[str], warn: bool = True) -> None:
         paths = {self.path / name for name in names}
         for folder in filter(self._holds, {path.parent for path in paths}):
@@ -122,13 +154,20 @@ class OutputFolder(Folder, Editable):
         return _LocalDraft(self.path / name, size)
 
     def remove(self, names: Iterable[str]) -> None:
-        for path in (self.path / (name + ending) for name in names for ending in (_TEMPORARY, "")):
+        folders = {self.path}
+        for name in (name + ending for name in names for ending in (_TEMPORARY, "")):
             # Through a linked subfolder, a name could reach a file somewhere else.
-            if os.path.lexists(path) and self._holds(path.parent):
-                path.unlink()
-                if path.parent != self.path:
-                    with suppress(OSError):
-                        path.parent.rmdir()
+            if os.path.lexists(path := self.path / name) and self._holds(path.parent):
+                folders.update(self.path / folder for folder in Path(name).parents)
+                if path.is_dir() and not path.is_symlink():
+                    folders.add(path)
+                else:
+                    path.unlink()
+        for folder in sorted(folders - {self.path}, reverse=True):  # the deepest first
+            try:
+                folder.rmdir()
+            except OSError:  # it holds other files
+                _sync(folder)
         _sync(self.path)
 
     def remember(self, memo: bytes) -> None:
@@ -168,6 +207,15 @@ class _LocalDraft(Draft):
 
     def flush(self) -> None:
         _sync(self._path, release=True)
+
+
+def _link(source: Path, path: Path) -> bool:
+    """Each file system that has no hard links says so with another error."""
+    try:
+        os.link(source, path)
+    except OSError:
+        return False
+    return True
 
 
 def _sync(path: Path, release: bool = False) -> None:
