@@ -16,6 +16,7 @@ from support.models import folder_bytes, rank_files
 from support.processes import SHARDPREP, finish, start
 from support.proxy import Hold, Proxy, error
 from support.ray_cluster import RayCluster
+from support.replacing import RELEASED, SOURCE
 from support.stores import environment_for
 
 
@@ -141,3 +142,17 @@ def test_a_wrong_address(split, medium, tmp_path):
         process = split(medium[0], "out", address=f"127.0.0.1:{closed.getsockname()[1]}")
         assert "can't be joined ([Errno 111] Connection refused)" in error_of(process)
     assert not (tmp_path / "out").exists()
+
+
+def test_force_keeps_the_old_shards_while_the_workers_write(site, split, s3, bucket, medium):
+    s3.upload(RELEASED / "format-1", bucket)
+    holds = [Hold(proxy, lambda r: r.size and "/rank-" in r.path) for proxy in site.proxies]
+    process = split(medium[0], bucket, "--force")
+    try:
+        holds[0].wait()
+        shardprep.verify(bucket, source=SOURCE)
+    finally:
+        for hold in holds:
+            hold.released.set()
+    finish(process)
+    assert s3.files(bucket) == folder_bytes(medium[2])

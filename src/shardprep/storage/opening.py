@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardprep.base.errors import ShardprepError, UsageError
 from shardprep.base.extras import needing_extra
+from shardprep.base.file_names import JOURNAL, MANIFEST, SUCCESSOR
 from shardprep.storage.addresses import HUB_ID, StrPath, local_path, store_url, without_secrets
 from shardprep.storage.destination import Destination
 from shardprep.storage.local.destination import OutputFolder
@@ -40,7 +41,11 @@ def open_location(
         with needing_extra("cloud"):
             from shardprep.storage.cloud.prefix import open_prefix
 
-            return open_prefix(url, cache)
+            prefix = open_prefix(url, cache)
+        if _is_switching(prefix):
+            inner = f"{prefix.url.prefix}/{SUCCESSOR}".lstrip("/")
+            return open_prefix(prefix.url._replace(prefix=inner), cache)
+        return prefix
     if page := _HUB_PAGE.fullmatch(os.fspath(address)):
         branch = "" if page["revision"] in (None, "main") else f" with revision {page['revision']}"
         raise ShardprepError(
@@ -51,7 +56,8 @@ def open_location(
     if str(address) and path.exists():
         if revision is not None:
             raise UsageError(f"A revision applies to Hub repos, and {path} is local. Leave it out.")
-        return Folder(path)
+        folder = Folder(path)
+        return Folder(folder.path / SUCCESSOR) if _is_switching(folder) else folder
     hub_id = HUB_ID.fullmatch(address) if isinstance(address, str) else None
     repo, subfolder = hub_id.groups("") if hub_id else ("", "")
     if not repo or (subfolder and (os.path.isdir(repo) or not is_inside(subfolder))):
@@ -86,6 +92,12 @@ def _did_you_mean(path: Path) -> str:
                 return ""
         found /= part
     return f" Did you mean {found}?" if path.parts else ""
+
+
+def _is_switching(folder: Location) -> bool:
+    """Whether a --force is replacing its shards with those of the subfolder, which are whole."""
+    is_unfinished = folder.has(JOURNAL) and not folder.has(MANIFEST)
+    return is_unfinished and folder.has(f"{SUCCESSOR}/{MANIFEST}")
 
 
 def is_own_folder(address: StrPath) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.extras import needing_extra
+from shardprep.base.file_names import MANIFEST
 from shardprep.base.messages import Advance, byte_progress, say
 from shardprep.shards.manifest import Receipt
 from shardprep.storage.destination import Destination, Editable
@@ -14,7 +15,8 @@ from shardprep.storage.location import Location
 from shardprep.write.job import Job
 from shardprep.write.journal import require_claim
 from shardprep.write.part import write_part
-from shardprep.write.takeover import close_up, is_done, take_over
+from shardprep.write.replacement import Successor
+from shardprep.write.takeover import close_up, is_done, is_intact, take_over
 from shardprep.write.whole_part import kept_receipt, write_whole_part
 
 # Writes those parts, and gives each one's receipt.
@@ -41,18 +43,38 @@ def write_folder(
             "never changes. Choose another --output."
         )
     with _writer(cluster) as write, destination.held():
+        successor = Successor(destination)
+        if successor.finish_switch() == job.claim.checksum() and is_intact(job, destination):
+            close_up(job, destination)
+            return True
+        staged = successor.earlier_claim()
+        force = force or staged == job.claim  # it was given when that work began
         if not force and is_done(job, destination):
+            if staged:
+                say(
+                    f"Note: {successor.folder.label} holds the unfinished work of a --force. Run "
+                    "that command again, or delete that folder."
+                )
             return False
-        parts, receipts = range(len(job.plan.parts)), {}
-        if take_over(job, destination, force):
-            say(f"Resuming the unfinished work in {destination.label}.")
-            receipts = {i: kept for i in parts if (kept := kept_receipt(job, destination, i))}
-        left = [index for index in parts if index not in receipts]
-        with byte_progress(action, sum(map(job.part_bytes, parts))) as advance:
-            advance(sum(map(job.part_bytes, receipts)))
-            receipts.update(zip(left, write(job, destination, left, advance), strict=True))
-        commit(job, destination, [receipts[index] for index in parts])
+        if staged == job.claim or destination.has(MANIFEST):
+            _fill(job, successor.folder, successor.begin(job, force), write, action)
+            successor.switch(job)
+        else:
+            _fill(job, destination, take_over(job, destination, force), write, action)
+        close_up(job, destination)
     return True
+
+
+def _fill(job: Job, destination: Destination, resume: bool, write: _Writer, action: str) -> None:
+    parts, receipts = range(len(job.plan.parts)), {}
+    if resume:
+        say(f"Resuming the unfinished work in {destination.label}.")
+        receipts = {i: kept for i in parts if (kept := kept_receipt(job, destination, i))}
+    left = [index for index in parts if index not in receipts]
+    with byte_progress(action, sum(map(job.part_bytes, parts))) as advance:
+        advance(sum(map(job.part_bytes, receipts)))
+        receipts.update(zip(left, write(job, destination, left, advance), strict=True))
+    commit(job, destination, [receipts[index] for index in parts])
 
 
 def commit(job: Job, destination: Destination, receipts: Sequence[Receipt]) -> None:
@@ -69,7 +91,6 @@ def commit(job: Job, destination: Destination, receipts: Sequence[Receipt]) -> N
     closing = job.closing(Receipt(checksums, job.side_records | parts), job.claim.recipe)
     require_claim(destination, job.claim)
     destination.put(job.closing_name, closing)
-    close_up(job, destination)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from functools import cached_property
 import xxhash
 
 from shardprep.base.checksums import file_checksum
+from shardprep.base.version import VERSION
 from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import Layout
 from shardprep.shards.manifest import FileRecord, Receipt
@@ -34,7 +35,7 @@ class Job:
     def claim(self) -> Claim:
         stamp = self.stamp()  # before the samples are taken
         files = [*self.side_files, *self.layout.file_names(self.plan), self.closing_name]
-        return Claim(self._recipe(), files + self.working_files, stamp)
+        return Claim(self._recipe(), files + self.working_files, stamp, VERSION)
 
     @property
     def working_files(self) -> list[str]:

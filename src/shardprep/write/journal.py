@@ -28,8 +28,13 @@ class Claim(msgspec.Struct, frozen=True):
 
     recipe: str  # empty while the files are being removed
     files: list[str]
-    stamp: str = ""  # of the source, when the work began
-    release: str = VERSION
+    stamp: str  # of the source, when the work began
+    release: str
+
+    @classmethod
+    def to_remove(cls, files: list[str]) -> "Claim":
+        """Keeps the list of shardprep's files while no manifest has it."""
+        return cls("", files, "", VERSION)
 
     def to_bytes(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"
@@ -52,7 +57,7 @@ def read_claim(destination: Destination) -> Claim | None:
     """None if there is none, or it is damaged."""
     line = read_record(destination, JOURNAL).partition(b"\n")[0]
     with suppress(ShardprepError, msgspec.ValidationError):
-        claim = msgspec.convert({"release": "0.1.0"} | parse_object(line, JOURNAL), Claim)
+        claim = msgspec.convert(parse_object(line, JOURNAL), Claim)
         return claim if all(map(is_inside, claim.files)) else None
     return None
 
@@ -60,10 +65,14 @@ def read_claim(destination: Destination) -> Claim | None:
 def require_claim(destination: Destination, claim: Claim) -> None:
     """Where there are no locks, the last writer to claim a folder has it, and the others stop."""
     if read_record(destination, JOURNAL) != claim.to_bytes():
-        raise ShardprepError(
-            f"Another shardprep has taken {destination.label} over. Wait for it to finish, or "
-            "choose another --output."
-        )
+        raise taken_over(destination)
+
+
+def taken_over(destination: Destination) -> ShardprepError:
+    return ShardprepError(
+        f"Another shardprep has taken {destination.label} over. Wait for it to finish, or "
+        "choose another --output."
+    )
 
 
 def journal_name(part: int) -> str:

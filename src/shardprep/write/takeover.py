@@ -5,28 +5,28 @@ from contextlib import suppress
 
 from shardprep.base.checksums import file_checksum
 from shardprep.base.errors import ShardprepError, some_of
-from shardprep.base.file_names import JOURNAL, MANIFEST
+from shardprep.base.file_names import JOURNAL, MANIFEST, SUCCESSOR
 from shardprep.base.messages import say
 from shardprep.layouts import is_part_name
 from shardprep.shards.manifest import Manifest
 from shardprep.shards.parsing import read_manifest
 from shardprep.shards.side_files import is_side_file
 from shardprep.shards.verification import bad_files
-from shardprep.storage.destination import Destination
+from shardprep.storage.destination import Destination, Editable
 from shardprep.storage.location import Unavailable
 from shardprep.write.comparison import differing
 from shardprep.write.job import Job
 from shardprep.write.journal import Claim, read_claim
 
-_CLUTTER = re.compile(r"\..*|lost\+found|Thumbs\.db|desktop\.ini|shardprep\..*tmp")
+_CLUTTER = re.compile(r"\..*|lost\+found|Thumbs\.db|desktop\.ini|shardprep\.(.*tmp|next)")
 _OTHER_WORK = "shardprep's work for a different or changed source, or other options"
 
 
 def is_done(job: Job, destination: Destination) -> bool:
     """Whether it holds this job's result, whichever release wrote it and from where."""
-    if job.layout.strays(job.plan, destination.every_name()):
+    if not destination.has(MANIFEST) or job.layout.strays(job.plan, destination.every_name()):
         return False
-    if destination.has(MANIFEST) and destination.recall() == _state(job, destination):
+    if destination.recall() == _state(job, destination):
         return True
     manifest = _finished_shards(destination)
     if manifest is None or (manifest.layout.name, manifest.plan) != (job.layout.name, job.plan):
@@ -43,8 +43,40 @@ def is_done(job: Job, destination: Destination) -> bool:
     return True
 
 
+def is_intact(job: Job, destination: Destination) -> bool:
+    """For a folder that this job has finished. A merged one has no checksums to go by."""
+    if job.closing_name != MANIFEST:
+        return True
+    manifest = _finished_shards(destination)
+    if manifest is None or manifest.recipe != job.claim.recipe:
+        return False
+    return not bad_files(destination, manifest, range(job.plan.tp))
+
+
 def take_over(job: Job, destination: Destination, force: bool) -> bool:
-    """Make room for the job. True if an earlier attempt is being resumed."""
+    """Make room for the job where no shards are finished. True if an earlier attempt is resumed."""
+    claim, earlier = job.claim, read_claim(destination)
+    ours = replaceable(job, destination, force)
+    if staged := staged_files(destination):
+        if not force:
+            raise _occupied(destination, _OTHER_WORK)
+        ours += staged
+    destination.require_room(room_for(job, destination), reclaimed={*ours})
+    if earlier:
+        destination.drop_uploads(earlier.files)
+    if earlier == claim:
+        return True
+    if earlier and (earlier.recipe, earlier.release) == (claim.recipe, claim.release):
+        say("The source's files were moved or touched since, so the unfinished work is redone.")
+    if ours:
+        destination.put(JOURNAL, Claim.to_remove(ours).to_bytes())
+        destination.remove(ours)
+    destination.put(JOURNAL, claim.to_bytes())
+    return False
+
+
+def replaceable(job: Job, destination: Destination, force: bool) -> list[str]:
+    """The files that shardprep wrote here. Raises if the job may not take their place."""
     claim, earlier = job.claim, read_claim(destination)
     ours, obstacle = _earlier_work(claim, earlier, destination)
     if ours is None:
@@ -62,19 +94,19 @@ def take_over(job: Job, destination: Destination, force: bool) -> bool:
         )
     if obstacle and not force:
         raise _occupied(destination, obstacle)
-    headers = 256 * job.plan.tp * len(job.plan.entries)
-    size = sum(job.plan.rank_bytes()) + headers + sum(map(len, job.side_files.values()))
-    destination.require_room(size, reclaimed={*(ours or ())})
-    if earlier:
-        destination.drop_uploads(earlier.files)
-    if not obstacle and earlier == claim:
-        return True
-    if ours:
-        destination.put(JOURNAL, Claim("", ours).to_bytes())  # keeps the list as the manifest goes
-        destination.remove([MANIFEST])
-        destination.remove(ours)
-    destination.put(JOURNAL, claim.to_bytes())
-    return False
+    return [name for name in ours or () if name.partition("/")[0] != SUCCESSOR]
+
+
+def staged_files(destination: Destination) -> list[str]:
+    """All that is in that subfolder is shardprep's."""
+    return [name for name in destination.every_name() if name.startswith(f"{SUCCESSOR}/")]
+
+
+def room_for(job: Job, destination: Destination) -> int:
+    """In bytes. On a disk, a part that is repacked also stays as it was written, until the end."""
+    parts = sum(job.plan.rank_bytes()) + 256 * job.plan.tp * len(job.plan.entries)  # with headers
+    copies = 2 if job.layout.is_repacked and isinstance(destination, Editable) else 1
+    return copies * parts + sum(map(len, job.side_files.values()))
 
 
 def close_up(job: Job, destination: Destination) -> None:
@@ -117,8 +149,6 @@ def _earlier_work(
         return [], "the unfinished work of another release of shardprep"
     if earlier.recipe != claim.recipe:
         return [], _OTHER_WORK
-    if earlier.stamp != claim.stamp:
-        say("The source's files were moved or touched since, so the unfinished work is redone.")
     return [], None
 
 
