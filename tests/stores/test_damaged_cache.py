@@ -44,6 +44,15 @@ def test_an_adapter_that_rots_in_the_cache(s3, bucket, adapter, tiny, tmp_path, 
     assert capsys.readouterr().err.count("is damaged, so it is fetched again") == 1
 
 
+def test_an_adapter_that_rots_in_the_hubs_cache(hub, adapter, tiny, tmp_path):
+    hub.publish("org/lora", adapter)
+    split = ["split", "--model", tiny("llama"), "--tp", 1, "--adapter", "org/lora", "--output"]
+    cli(*split, tmp_path / "first", env=(env := hub.environment(tmp_path / "home")))
+    flip(next(tmp_path.glob("home/hub/*/snapshots/*/*.safetensors")), -1)
+    assert "fetched again" in cli(*split, tmp_path / "second", env=env).stderr
+    assert folder_bytes(tmp_path / "second") == folder_bytes(tmp_path / "first")
+
+
 def test_only_what_rots_is_fetched_again(proxy, stored, tiny_shards, tmp_path):
     shards, names = tiny_shards("llama", 2), [PART, "config.json"]
     source = open_location(stored(shards), ())

@@ -1,5 +1,6 @@
 """A Hub repo at one commit: small files come through the cache, and weights by range."""
 
+import hashlib
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
@@ -20,7 +21,7 @@ from huggingface_hub.utils import build_hf_headers
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.messages import say
 from shardprep.storage.addresses import StrPath, local_path
-from shardprep.storage.files import File, unwritable_cache
+from shardprep.storage.files import File, damaged, unwritable_cache
 from shardprep.storage.hub.failures import explaining_hub_errors
 from shardprep.storage.hub.listing import list_files, same_contents
 from shardprep.storage.hub.patience import patiently
@@ -96,9 +97,17 @@ class HubRepository(Location):
 
     def size(self, name: str) -> int:
         listed = (self._listed or {}).get(name)
-        return listed.size if listed else super().size(name)
+        return listed.size if listed else self._copy_of(name).stat().st_size
 
     def local_path(self, name: str) -> Path:
+        if (cached := self._in_cache(name)) and _has_rotted(cached):
+            self.refetch(name)
+            if _has_rotted(cached):
+                raise damaged(str(cached), "its sha256 is not the Hub's, even when fetched again")
+        return self._copy_of(name)
+
+    def _copy_of(self, name: str) -> Path:
+        """One that is cached already is taken unread, as the weights in a local folder are."""
         if cached := self._in_cache(name):
             return cached
         # The client checks only the size, and a damaged file would stay in the cache for good.
@@ -108,8 +117,8 @@ class HubRepository(Location):
                 path = self._download_at(name, self._commit, again)
             if not (listed and listed.lfs) or same_contents(listed, LocalFile(path)):
                 return path
-        for damaged in (path.resolve(), path):
-            damaged.unlink(missing_ok=True)
+        for wrong in (path.resolve(), path):
+            wrong.unlink(missing_ok=True)
         raise ShardprepError(
             f"{self.label}/{name} arrived damaged twice: its sha256 is not the Hub's. Check any "
             "proxy on the way, and run the same command again."
@@ -150,7 +159,7 @@ class HubRepository(Location):
             except RangeIgnored:
                 say("This server can't send ranges, so the weights go through the Hub cache.")
                 self._download = True
-        return _Cached(self.local_path(name), label)
+        return _Cached(self._copy_of(name), label)
 
     def whole_file(self, name: str) -> File:
         return self.local_file(name)
@@ -217,6 +226,14 @@ class HubRepository(Location):
 
     def _explaining(self) -> AbstractContextManager[None]:
         return explaining_hub_errors(self._asked_for, self._revision, self._token)
+
+
+def _has_rotted(path: Path) -> bool:
+    """The cache keeps a large file under its sha256, and links to that."""
+    if not (path.is_symlink() and re.fullmatch("[0-9a-f]{64}", expected := path.readlink().name)):
+        return False
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() != expected
 
 
 def _files_in(folder: Path) -> list[str]:
