@@ -63,7 +63,7 @@ def copy_once(file: Object, folder: Path, name: str, is_damaged: bool = False) -
 
 def _checksum_of(path: Path) -> bytes | None:
     with suppress(OSError), path.open("rb") as copy:  # a bad sector is damage too
-        digest = hashlib.file_digest(copy, xxhash.xxh3_128)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(copy, xxhash.xxh3_128)
         return digest.hexdigest().encode()
     return None
 
