@@ -90,14 +90,15 @@ def test_fp8_deepseek(tiny, ranks, tmp_path):
         tensors[f"{name}_scale_inv"], exact[name] = scales, tensors[name].float() * spread
     for name in [name for name in tensors if ".layers.1." in name]:  # the prediction layer
         tensors[name.replace(".layers.1.", ".layers.2.")] = tensors[name]
-    tensors["model.layers.2.eh_proj.weight"] = torch.ones(128, 256)
+    exact = read_tensors(tiny("deepseek_v3")) | exact
+    exact |= {
+        n.replace(".layers.1.", ".layers.2."): t for n, t in exact.items() if ".layers.1." in n
+    }
     settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [32, 32]}
     source = write_checkpoint(
         tmp_path / "fp8", tiny("deepseek_v3"), tensors, quantization_config=settings
     )
-    assert_right(
-        source, read_tensors(tiny("deepseek_v3")) | exact, tiny("deepseek_v3"), ranks, tmp_path
-    )
+    assert_right(source, exact, tiny("deepseek_v3"), ranks, tmp_path)
 
 
 def assert_right(source, exact, like, ranks, tmp_path):
@@ -109,7 +110,7 @@ def assert_right(source, exact, like, ranks, tmp_path):
         read_tensors(shardprep.merge(kept, tmp_path / "back")),
         read_tensors(source),
     )
-    assert_same_tensors(restored, {n: t for n, t in original.items() if ".layers.2." not in n})
+    assert_same_tensors(restored, original)
     plain = plain_model(write_checkpoint(tmp_path / "exact", like, exact))
     for route, folder in product(ROUTES, (shards, kept)):
         for logits, tokens in ranks(3).run(outputs_of, route, folder):

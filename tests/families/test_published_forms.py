@@ -124,7 +124,7 @@ def as_saved(config, tensors):
 
 
 LAYER = "model.language_model.layers"
-# The tiny model, its spelling, names that its makers' loaders read, and names that are dropped.
+# The tiny model, its spelling, names that its makers' loaders read, and names that it skips.
 PUBLISHED = [
     (
         "nemotron_h",
@@ -167,12 +167,12 @@ PUBLISHED = [
 
 
 @pytest.mark.parametrize(
-    ("name", "spell", "known", "dropped"), PUBLISHED, ids=[row[0] for row in PUBLISHED]
+    ("name", "spell", "known", "skipped"), PUBLISHED, ids=[row[0] for row in PUBLISHED]
 )
-def test_published_spelling(name, spell, known, dropped, tiny, tiny_shards, tmp_path):
+def test_published_spelling(name, spell, known, skipped, tiny, tiny_shards, tmp_path):
     """The same model to transformers, so the same rank files, and `merge` gives its names back."""
     config, tensors = spell(TINY_CONFIGS[name], read_tensors(tiny(name)))
-    unused = {name: torch.ones(2, 2) for name in dropped}
+    unused = {name: torch.ones(2, 2) for name in skipped}
     source = write_checkpoint(tmp_path / "source", tiny(name), tensors | unused)
     (source / "config.json").write_text(json.dumps(config))
     expected = logits_of(plain_model(tiny(name)))
@@ -180,10 +180,12 @@ def test_published_spelling(name, spell, known, dropped, tiny, tiny_shards, tmp_
 
     shards = shardprep.split(source, 3, tmp_path / "shards")
     for rank in ("rank-00", "rank-02"):
-        assert_same_tensors(read_tensors(shards / rank), read_tensors(tiny_shards(name, 3) / rank))
+        own = read_tensors(shards / rank, "part-00000.*")
+        assert_same_tensors(own, read_tensors(tiny_shards(name, 3) / rank))
     merged = read_tensors(shardprep.merge(shards, tmp_path / "merged"))
     assert merged.keys() >= set(known)
-    assert_same_tensors(merged, read_tensors(tiny(name)) if spell is qwen3_vl_moe else tensors)
+    stored = read_tensors(tiny(name)) if spell is qwen3_vl_moe else tensors
+    assert_same_tensors(merged, stored | unused)
 
 
 @pytest.mark.parametrize(("name", "spell"), [("qwen2_5_vl", qwen2_5_vl), ("step3p7", step3p7)])

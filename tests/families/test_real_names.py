@@ -93,7 +93,7 @@ def test_deepseek_v4(tiny, ranks, tmp_path):
     shards = shardprep.split(with_config(source, values), 3, tmp_path / "shards")
     for route in ROUTES:  # with enough new tokens to fill a compressor's pool
         assert_right(ranks(3), source, shards, route)
-    assert_same_tensors(read_tensors(shardprep.merge(shards, tmp_path / "merged")), tensors)
+    assert_same_tensors(read_tensors(shardprep.merge(shards, tmp_path / "merged")), tensors | extra)
 
 
 def fp8_blocks(weight):
@@ -135,26 +135,12 @@ def test_a_table_of_experts_must_hold_whole_numbers(tiny, tmp_path):
         shardprep.plan(write_checkpoint(tmp_path, tiny("deepseek_v4"), tensors))
 
 
-NEXT_LAYER = ("model.layers.2.eh_proj.weight", "model.layers.2.shared_head.head.weight")
-UNUSED = {
-    "deepseek_v32": (*NEXT_LAYER, "model.layers.2.self_attn.indexer.wk.weight"),
-    "glm_moe_dsa": (*NEXT_LAYER, "model.layers.1.self_attn.indexer.wk.weight"),
-    "glm4_moe_lite": NEXT_LAYER,
-    "hy_v3": NEXT_LAYER,
-    "minimax_m2": ("model.layers.2.self_attn.q_proj.weight",),
-    "mimo_v2_flash": ("model.mtp.layers.2.self_attn.attention_sink_bias",),
-    "ernie4_5_moe": ("model.mtp_block.0.mlp.up_proj.weight", "model.mtp_emb_norm.0.weight"),
-    "exaone_moe": ("mtp.fc.weight",),
-    "longcat_flash": ("model.mtp.embed_tokens.weight",),
-    "codegen": ("transformer.h.0.attn.causal_mask",),
-}
-
-
-@pytest.mark.parametrize("name", UNUSED)
-def test_prediction_layers_and_masks_are_dropped(name, tiny, tiny_shards, tmp_path):
-    tensors = read_tensors(tiny(name)) | dict.fromkeys(UNUSED[name], torch.ones(3, 3))
-    shards = shardprep.split(write_checkpoint(tmp_path, tiny(name), tensors), 2, tmp_path / "out")
-    assert rank_files(shards) == rank_files(tiny_shards(name, 2))
+def test_masks_are_dropped(tiny, tiny_shards, tmp_path):
+    tensors = read_tensors(tiny("codegen")) | {"transformer.h.0.attn.causal_mask": torch.ones(3, 3)}
+    source = write_checkpoint(tmp_path, tiny("codegen"), tensors)
+    assert rank_files(shardprep.split(source, 2, tmp_path / "out")) == rank_files(
+        tiny_shards("codegen", 2)
+    )
 
 
 @pytest.mark.parametrize(

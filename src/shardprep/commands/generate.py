@@ -40,7 +40,7 @@ def generate(
     for module in ("torch", "transformers", "deepspeed"):
         if find_spec(module) is None:
             raise missing_extra(module)
-    manifest = read_manifest(open_location(shards, (MANIFEST,), revision))
+    manifest = read_manifest(open_location(shards, (MANIFEST,), revision)).without_carried
     manifest.layout.check_loadable(os.fspath(shards))
     request = {
         "shards": os.fspath(shards),

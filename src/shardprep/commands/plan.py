@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 from math import ceil, prod
 from typing import NamedTuple, TypedDict
 
 from shardprep.base.dtypes import NAMES, WIDTH, parse_dtype
 from shardprep.base.errors import ShardprepError, explaining_os_errors
+from shardprep.base.sizes import format_size
 from shardprep.commands.gpus import hardware
 from shardprep.encodings.encoding import encoding_names
 from shardprep.encodings.quantizing import check_quantize
@@ -34,7 +36,7 @@ class Option(TypedDict):
     tp: int
     rank_bytes: int  # weights on the fullest rank
     kv_bytes_per_token: int  # on the rank with the most key/value heads
-    disk_bytes: int  # weights on all ranks
+    disk_bytes: int  # all ranks' files, with any prediction layers
     fits: bool | None
     replicas: int | None
     context_tokens: int | None  # for one replica, summed over a batch
@@ -96,11 +98,16 @@ def plan(
     gpus, gpu_bytes = hardware(gpus, gpu_memory)
     cast_to = None if dtype is None else parse_dtype(dtype)
     source = open_model(model, revision, config=config)
-    found = read_source_or_config(source, keep=not (cast_to or quantize))
+    found = read_source_or_config(source, keep=not (cast_to or quantize)).for_layout(chosen)
     prepared = found.model.tie(rows=2).in_precision(found.dtype_for(cast_to), quantize)
     if tp is not None:
         check_tp(tp)
     sizing = _Sizing.of(prepared, chosen)
+    if sizing.carried:
+        found.notes.append(
+            f"The shards also keep {prepared.carried_label}, "
+            f"{format_size(rank_bytes(sizing.carried, 1)[0])}, which count only towards the disk."
+        )
     largest = sizing.allowed[-1]
     options = sizing.options(tp, gpus, gpu_bytes)
     entries = chosen.arrange(sizing.contents, tp).tensors if tp else {}
@@ -142,6 +149,7 @@ class _Sizing(NamedTuple):
     layout: ShardLayout
     allowed: Sequence[int]  # values of tp
     kinds: Counter[tuple[str, Axes]]  # before the layout arranges them
+    carried: Counter[tuple[str, Axes]]  # on disk only
 
     @classmethod
     def of(
@@ -151,8 +159,10 @@ class _Sizing(NamedTuple):
         dtype: str | None = None,
         quantize: str | None = None,
     ) -> "_Sizing":
-        contents = (model.in_precision(dtype, quantize) if dtype or quantize else model).contents()
-        return cls(contents, layout, layout.allowed_tp(contents), _kinds(contents))
+        model = model.in_precision(dtype, quantize) if dtype or quantize else model
+        contents = replace(model, carried=None).contents()
+        carried = _kinds(model.carried.contents()) if model.carried else Counter()
+        return cls(contents, layout, layout.allowed_tp(contents), _kinds(contents), carried)
 
     def options(self, tp: int | None, gpus: int | None, gpu_bytes: int | None) -> list[Option]:
         usable = gpu_bytes - _headroom(gpu_bytes) if gpu_bytes else 0
@@ -172,7 +182,7 @@ class _Sizing(NamedTuple):
             tp=tp,
             rank_bytes=max(weights),
             kv_bytes_per_token=max(cache),
-            disk_bytes=sum(weights),
+            disk_bytes=sum(rank_bytes(kinds + self.carried, tp)),
             fits=None,
             replicas=None,
             context_tokens=None,

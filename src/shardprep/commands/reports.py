@@ -17,12 +17,12 @@ _NOTABLE_SHARE = 0.005  # of the weights
 
 def split_summary(folder: StrPath) -> str:
     manifest = read_manifest(location := open_location(folder, (MANIFEST,)))
-    plan, shares = manifest.plan, manifest.plan.rank_bytes()
+    plan, shares = manifest.plan, manifest.plan.without_carried.rank_bytes()
     usage = usage_of(manifest, location)
     precision = _precision(NAMES[manifest.dtype], manifest.encoding_names)
     lines = [
-        f"{folder}: tp={plan.tp}, {precision}, "
-        f"{format_size(sum(shares))} in all, {format_size(max(shares))} on the fullest rank.",
+        f"{folder}: tp={plan.tp}, {precision}, {format_size(sum(plan.rank_bytes()))} in all, "
+        f"{format_size(max(shares))} on the fullest rank.",
         "",
         usage.launch,
         "",

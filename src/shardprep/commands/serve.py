@@ -102,7 +102,7 @@ def _look_at(shards: str, revision: str | None) -> tuple[int, str, list[str]]:
     from shardprep.storage.opening import open_location
 
     source = open_location(shards, (MANIFEST,), revision)
-    manifest = read_manifest(source)
+    manifest = read_manifest(source).without_carried
     manifest.layout.check_loadable(shards)
     folder = source.fetch(manifest.side_files)
     check_side_files(Folder(folder, copy_of=source), manifest)

@@ -105,12 +105,15 @@ def _prepare(
 
     location, adapters = open_model(model, revision, download, config), open_adapters(adapter)
     source = read_source(location, bool(adapters), keep=not (cast_to or quantize))
-    cast_to = source.dtype_for(cast_to)
     history = source.history or History(location.origin, read_licence(location))
+    if source.model.carried and not chosen.carries:
+        history = history._replace(carried_lost=True)
+    source = source.for_layout(chosen)
+    cast_to = source.dtype_for(cast_to)
     destination = destination or open_destination(chosen.folder_name(history.origin.short_name, tp))
     prepared = source.model.changed(cast_to, quantize, adapters)
     contents = chosen.arrange(prepared.contents(), tp)
-    plan = make_plan(contents.tensors, tp, part_size, chosen.module_of)
+    plan = make_plan(contents.tensors, tp, part_size, chosen.module_of, contents.carried)
 
     trained = [adapter.location for adapter in adapters]
     words = _tokenizer_source(tokenizer, trained)

@@ -1,10 +1,12 @@
 """`shardprep verify`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, some_of
 from shardprep.base.file_names import MANIFEST
+from shardprep.base.messages import say
 from shardprep.prepare.adapter import Adapter, open_adapters
 from shardprep.prepare.model import Prepared
 from shardprep.prepare.reading import open_model, read_source
@@ -69,6 +71,9 @@ def _compare_with_source(
         raise UsageError(f"These shards have {names} merged in. {cure}.")
     location = open_model(source, recorded_commit(source, [manifest.history.origin]), config=config)
     model = read_source(location, bool(adapters), keep=not manifest.history.steps).model
+    if manifest.history.carried_lost and model.carried:
+        say(f"These shards lack {model.carried_label}, so only the rest is compared.")
+        model = replace(model, carried=None)
     for steps in possible_steps(manifest):
         replayed = _replay(model, steps, adapters, may_have_coded_experts(manifest))
         if not (different := _differing(manifest, replayed)):

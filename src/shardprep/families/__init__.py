@@ -66,7 +66,7 @@ def describe(values: Mapping[str, Any]) -> Blueprint:
         _wrap(blueprint, wrapper, config, text)
         family.describe(blueprint, text, wrapper.text_body)
     else:
-        blueprint.ignored += family.ignored
+        blueprint.unused += family.unused
         family.describe(blueprint, config)
     return blueprint
 

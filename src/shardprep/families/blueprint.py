@@ -75,7 +75,9 @@ class Blueprint:
     copied: dict[str, str] = field(default_factory=dict)  # bare prefix -> its usual spelling
     copy_shapes: dict[str, Shape] = field(default_factory=dict)  # by bare name, where known
     activations: set[str] = field(default_factory=set)
-    ignored: list[str] = field(default_factory=list)  # bare prefixes that transformers skips
+    # Bare prefixes of what transformers skips. Shards carry it, apart from the weights.
+    predictions: list[str] = field(default_factory=list)  # layers that engines draft tokens with
+    unused: list[str] = field(default_factory=list)  # anything else
     never_rounded: Mapping[str, str] = field(default_factory=dict)  # as in `Family`
     task: str = "generation"  # or "bare", or "classification"
     prefix: str = ""  # put before every name that is added
@@ -177,7 +179,7 @@ class Blueprint:
     def head(self, module: str = "lm_head", bias: bool = False) -> None:
         """The output head, which a bare model or a classifier does not have."""
         if self.task != "generation":
-            self.ignored.append("lm_head.")
+            self.unused.append("lm_head.")
             return
         axes = self.weights[self.embedding_weight].axes
         self.tensor(f"{module}.weight", *axes)

@@ -1,6 +1,7 @@
 """One spelling for tensor names, which vary with the tool and version that saved them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _WRAPPERS = re.compile(r"^(?:(?:module|model|transformer|language_model)\.)+")
@@ -28,6 +29,16 @@ def replaced(name: str, pairs: tuple[tuple[str, str], ...]) -> str:
     for old, new in pairs:
         name = name.replace(old, new)
     return name[1:]
+
+
+def unwrapped(name: str) -> str:
+    """As the model itself would have saved it, and not a trainer's wrapper."""
+    return re.sub(r"^(?:module\.)+", "", _TRAINING_WRAPPERS.sub("", name))
+
+
+def in_numeric_order(names: Iterable[str]) -> list[str]:
+    """Sorted, with layer 2 before layer 10."""
+    return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(12), name))
 
 
 def is_stale_buffer(name: str) -> bool:

@@ -48,6 +48,14 @@ class Plan:
     tp: int
     entries: tuple[Entry, ...]
     parts: tuple[range, ...]  # runs of entries: the same for all ranks, which share file names
+    carried_parts: int = 0  # the last ones, which hold what the model does not load
+
+    @property
+    def without_carried(self) -> "Plan":
+        if not self.carried_parts:
+            return self
+        parts = self.parts[: -self.carried_parts]
+        return Plan(self.tp, self.entries[: parts[-1].stop], parts)
 
     def part(self, index: int) -> "Plan":
         entries = self.entries[self.parts[index].start : self.parts[index].stop]
@@ -67,9 +75,25 @@ def make_plan(
     tp: int,
     max_part_size: int,
     module_of: Callable[[str], str] = lambda name: name.rpartition(".")[0],
+    carried: int = 0,
 ) -> Plan:
+    """The last `carried` items get parts of their own."""
     entries = tuple(Entry(i.name, i.dtype, i.shape, cut_of(i.axes, tp)) for i in items)
-    starts, index, filled = [0], 0, 0
+    end = len(entries) - carried
+    own = _parts(entries[:end], 0, tp, max_part_size, module_of)
+    last = _parts(entries[end:], end, tp, max_part_size, module_of) if carried else ()
+    return Plan(tp, entries, own + last, len(last))
+
+
+def _parts(
+    entries: Iterable[Entry],
+    index: int,
+    tp: int,
+    max_part_size: int,
+    module_of: Callable[[str], str],
+) -> tuple[range, ...]:
+    """`index` is that of the first entry."""
+    starts, filled = [index], 0
     # A module's tensors share a part: DeepSpeed's kernel loader needs a weight beside its bias.
     for _, module in groupby(entries, lambda entry: module_of(entry.name)):
         sizes = [max(entry.pieces(tp).sizes) * WIDTH[entry.dtype] for entry in module]
@@ -78,7 +102,7 @@ def make_plan(
             starts.append(index)
             filled = 0
         index, filled = index + len(sizes), filled + size
-    return Plan(tp, entries, tuple(map(range, starts, [*starts[1:], index])))
+    return tuple(map(range, starts, [*starts[1:], index]))
 
 
 def rank_bytes(kinds: Counter[tuple[str, Axes]], tp: int) -> list[int]:

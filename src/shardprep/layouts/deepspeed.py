@@ -14,9 +14,10 @@ DEEPSPEED_FIELDS = {"type": "ds_model", "version": 1.0}
 class Default(ShardLayout):
     name, options, prefix = "default", ("default", "safetensors"), f"{RECEIVER}."
     has_hashes = True
+    carries = True
 
     def extra_files(self, plan: Plan) -> dict[str, bytes]:
-        names = [name.partition("/")[2] for name in self.file_names(plan, 0)]
+        names = [name.partition("/")[2] for name in self.file_names(plan.without_carried, 0)]
         return {DEEPSPEED_JSON: dump_object(DEEPSPEED_FIELDS | {"checkpoints": names})}
 
     def usage(

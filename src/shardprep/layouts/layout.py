@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,11 @@ class Contents:
     tensors: dict[Item, Tensor]
     tied: dict[str, str]
     encodings: dict[str, Encoding]  # by logical weight, whose members are among the tensors
+    carried: int = 0  # how many of the last tensors are no weights of the model
+
+    def followed_by(self, carried: "Contents") -> "Contents":
+        tensors, encodings = self.tensors | carried.tensors, self.encodings | carried.encodings
+        return replace(self, tensors=tensors, encodings=encodings, carried=len(carried.tensors))
 
 
 @dataclass(frozen=True)
@@ -155,6 +160,7 @@ class ShardLayout(Layout, ABC):
     options: tuple[str, str]  # the --layout and --format that choose it
     needs: tuple[str, ...] = ()  # modules, beyond those of every split
     engine = "DeepSpeed"  # the one that loads it
+    carries = False  # prediction layers and the like, in parts that its engine never opens
 
     def folder_name(self, model: str, tp: int) -> str:
         return f"{model}-tp{tp}"

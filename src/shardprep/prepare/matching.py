@@ -1,6 +1,6 @@
 """Pairs a checkpoint's tensors with a blueprint. Each is used, dropped by a rule, or an error."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from shardprep.base import limits
 from shardprep.base.dtypes import FLOATS, Array, as_bits
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.families.blueprint import Blueprint, Weight
-from shardprep.families.names import is_stale_buffer
+from shardprep.families.names import in_numeric_order, is_stale_buffer
 from shardprep.geometry.axes import Even, shape_of
 from shardprep.geometry.cuts import Shape
 from shardprep.tensors.cast import cast
@@ -28,15 +28,21 @@ class Described(Tensor):
         return iter(())
 
 
-def match(blueprint: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str, Tensor]:
-    """Every weight by its usual name, in the blueprint's order. Absent tied ones are filled in."""
+def spellings_of(blueprint: Blueprint, names: Iterable[str]) -> dict[str, str]:
+    """By bare name."""
     spellings: dict[str, str] = {}
-    for name in stored:
+    for name in names:
         if (other := spellings.setdefault(blueprint.bare(name), name)) != name:
             raise ShardprepError(
                 f"The checkpoint holds both {other} and {name}, two names for one tensor. "
                 "Remove the files of the older save."
             )
+    return spellings
+
+
+def match(blueprint: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict[str, Tensor]:
+    """Every weight by its usual name, in the blueprint's order. Absent tied ones are filled in."""
+    spellings = spellings_of(blueprint, stored)
     unused = dict(spellings)
     found: dict[str, Tensor] = {}
     for name, weight in blueprint.weights.items():
@@ -153,9 +159,9 @@ def _usual(blueprint: Blueprint, key: str) -> str | None:
 def _sort_leftovers(
     blueprint: Blueprint, leftovers: dict[str, Tensor]
 ) -> tuple[dict[str, Tensor], list[str]]:
-    copies, strays, ignored = {}, [], tuple(blueprint.ignored)
-    for key in sorted(leftovers):
-        if is_stale_buffer(key) or key.startswith(ignored):
+    copies, strays = {}, []
+    for key in in_numeric_order(leftovers):
+        if is_stale_buffer(key):
             continue
         name, tensor = _usual(blueprint, key), leftovers[key]
         if name is None or (blueprint.copy_shapes and key not in blueprint.copy_shapes):

@@ -2,17 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 from shardprep.base.dtypes import FLOATS, NAMES
-from shardprep.base.errors import UsageError
+from shardprep.base.errors import ShardprepError, UsageError, some_of
 from shardprep.encodings.alignment import aligned
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Encoding, encoding_names
 from shardprep.encodings.quantizing import QUANTIZERS, quantizable
+from shardprep.encodings.recognition import coded_weights
 from shardprep.encodings.settings import without_settings
 from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.plan import Item
@@ -33,6 +34,7 @@ class Prepared:
     tensors: dict[str, Tensor]  # logical ones, in the order of writing
     tied: dict[str, str] = field(default_factory=dict)  # not stored -> the weight that it equals
     spare: dict[str, Tensor] = field(default_factory=dict)  # scales that only other engines read
+    carried: "Prepared | None" = None  # what transformers skips, such as prediction layers
 
     @property
     def encodings(self) -> dict[str, Encoding]:
@@ -42,7 +44,22 @@ class Prepared:
     @property
     def has_source_codes(self) -> bool:
         """Whether it is quantized by another tool, whose settings its config then has."""
-        return not self.quantize and any(isinstance(t, Encoded) for t in self.tensors.values())
+        tensors = chain(
+            self.tensors.values(), self.carried.tensors.values() if self.carried else ()
+        )
+        return not self.quantize and any(isinstance(tensor, Encoded) for tensor in tensors)
+
+    @property
+    def carried_label(self) -> str:
+        """For messages."""
+        names, predictions = (
+            self.carried.tensors if self.carried else (),
+            self.blueprint.predictions,
+        )
+        others = [n for n in names if not self.blueprint.bare(n).startswith(tuple(predictions))]
+        kinds = ["the prediction layers"] * (len(others) < len(names))
+        kinds += [f"tensors that the model never reads ({some_of(others)})"] * bool(others)
+        return " and ".join(kinds)
 
     def changed(
         self,
@@ -83,6 +100,9 @@ class Prepared:
         """A tensor that is not cast takes the type that it has in `like`."""
         if self.has_source_codes and not (dtype or quantize):
             return self
+        carried = self.carried and self.carried.in_precision(dtype, quantize)
+        if dtype or quantize:
+            self._require_known_codes()
         if self.quantize and (dtype is None or QUANTIZERS[self.quantize].survives_casts):
             quantize = quantize or self.quantize
         tensors, originals = {}, (like or self).tensors
@@ -97,14 +117,26 @@ class Prepared:
             else:
                 tensors[name] = QUANTIZERS[quantize].encode(name, tensor, target.output_axis)
         tensors |= {name: tensors[source] for name, source in self.tied.items()}
-        dtype = dtype or self.dtype
-        return replace(self, dtype=dtype, quantize=quantize, tensors=tensors, spare={})
+        model = replace(self, quantize=quantize, tensors=tensors, spare={}, carried=carried)
+        return model._running_in(dtype)
 
     def decoded(self, dtype: str | None) -> "Prepared":
         """With no codes left."""
         tensors = {n: self._as_floats(n, t, t, dtype) for n, t in self.tensors.items()}
-        dtype = dtype or self.dtype
-        return replace(self, dtype=dtype, quantize=None, tensors=tensors, spare={})
+        carried = self.carried and self.carried.decoded(dtype)
+        self._require_known_codes()
+        model = replace(self, quantize=None, tensors=tensors, spare={}, carried=carried)
+        return model._running_in(dtype)
+
+    def _running_in(self, dtype: str | None) -> "Prepared":
+        return replace(self, dtype=dtype) if dtype else self
+
+    def _require_known_codes(self) -> None:
+        if self.carried and (unknown := list(coded_weights(self.carried.tensors))):
+            raise ShardprepError(
+                f"{some_of(unknown)} can be kept but not dequantized: the model has no such "
+                "weight to give its shape. Leave out --dtype and --quantize."
+            )
 
     def _as_floats(
         self, name: str, tensor: Tensor, original: Tensor | None, dtype: str | None
@@ -120,16 +152,7 @@ class Prepared:
 
     def contents(self) -> Contents:
         encodings, stored = self.encodings, dict[Item, Tensor]()
-        blueprint, spare_of = aligned(self.blueprint, encodings), defaultdict(list)
-        for name in self.spare:
-            spare_of[name.rpartition(".")[0]].append(name)
-
-        def add_spare(names: Iterable[str]) -> None:
-            for name in names:
-                stored[Item(name, self.spare[name].dtype, self.spare[name].shape)] = self.spare[
-                    name
-                ]
-
+        blueprint, spare_after = aligned(self.blueprint, encodings), self._places_of_spare()
         for name, tensor in self.tensors.items():
             weight = blueprint.weights.get(name)
             axes = weight.axes if weight else tensor.shape
@@ -139,11 +162,27 @@ class Prepared:
                     stored[Item(own, values.dtype, member.follow(axes))] = values
             elif name not in self.tied:
                 stored[Item(name, tensor.dtype, axes)] = tensor
-            add_spare(spare_of.pop(name.rpartition(".")[0], ()))
-        add_spare(chain(*spare_of.values()))
+            for own, values in spare_after.get(name, {}).items():
+                stored[Item(own, values.dtype, values.shape)] = values
         config = self.config if self.has_source_codes else without_settings(self.config)
         config = _refreshed(config, NAMES[self.dtype], top=True)
-        return Contents(config, blueprint, self.dtype, self.quantize, stored, self.tied, encodings)
+        own = Contents(config, blueprint, self.dtype, self.quantize, stored, self.tied, encodings)
+        return own.followed_by(self.carried.contents()) if self.carried else own
+
+    def _places_of_spare(self) -> dict[str, dict[str, Tensor]]:
+        """Each follows the last tensor of the nearest module around it, so stays in its layer."""
+        last, places = dict[str, str](), defaultdict[str, dict[str, Tensor]](dict)
+        for name in self.tensors if self.spare else ():
+            last |= dict.fromkeys(_modules_around(name), name)
+        for name, tensor in self.spare.items():
+            places[next(last[m] for m in _modules_around(name) if m in last)][name] = tensor
+        return places
+
+
+def _modules_around(name: str) -> Iterator[str]:
+    """From the innermost to the whole model, which has no name."""
+    while name:
+        yield (name := name.rpartition(".")[0])
 
 
 def in_source_shapes(contents: Contents) -> Contents:

@@ -58,14 +58,13 @@ def folded(usual: Blueprint, stored: dict[str, Tensor], settings: Settings, keep
 
 
 def _renamed(spare: dict[str, Tensor], blueprint: Blueprint) -> dict[str, Tensor]:
-    """Those of layers that are dropped go with them."""
     modules = {name.rpartition(".")[0] for name in blueprint.weights} | {*blueprint.attentions}
     usual, renamed = {blueprint.bare(f"{module}."): f"{module}." for module in modules}, {}
     for name, tensor in sorted(spare.items()):
-        if not (key := blueprint.bare(name)).startswith(tuple(blueprint.ignored)):
-            parents = (key.rsplit(".", depth)[0] + "." for depth in (1, 2))
-            parent = next((parent for parent in parents if parent in usual), None)
-            renamed[usual[parent] + key.removeprefix(parent) if parent else name] = tensor
+        key = blueprint.bare(name)
+        parents = (key.rsplit(".", depth)[0] + "." for depth in (1, 2))
+        parent = next((parent for parent in parents if parent in usual), None)
+        renamed[usual[parent] + key.removeprefix(parent) if parent else name] = tensor
     return renamed
 
 

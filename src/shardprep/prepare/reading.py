@@ -28,7 +28,9 @@ from shardprep.encodings.settings import read_settings
 from shardprep.families.blueprint import Blueprint, Role
 from shardprep.families.configs.generation import GENERATION_FILE, check_generation
 from shardprep.geometry.axes import shape_of
+from shardprep.layouts.layout import ShardLayout
 from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
+from shardprep.prepare.carried import carrying, fold_carried, set_apart
 from shardprep.prepare.forms import as_described
 from shardprep.prepare.matching import Described, match
 from shardprep.prepare.model import Prepared
@@ -43,6 +45,11 @@ from shardprep.storage.files import File
 from shardprep.storage.location import Location
 from shardprep.storage.opening import open_location
 from shardprep.tensors.tensor import Tensor
+
+_LOST = (
+    "{} lacks any prediction layers that its source had, whatever config.json says of them. To "
+    "draft with them, split the source again, without --layout."
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,16 @@ class Source:
                 f"The master weights take the config's dtype, {NAMES[self.default_dtype]}.{cure}"
             )
         return given or self.default_dtype
+
+    def for_layout(self, layout: ShardLayout) -> "Source":
+        """Without what that can't hold."""
+        if layout.carries or not self.model.carried:
+            return self
+        note = (
+            f"--layout {layout.options[0]} leaves out {self.model.carried_label}, which "
+            f"{layout.engine} would not load from it. The default layout keeps them."
+        )
+        return replace(self, model=replace(self.model, carried=None), notes=[*self.notes, note])
 
 
 def open_model(
@@ -89,10 +106,12 @@ def read_source(location: Location, has_adapter: bool = False, keep: bool = True
     if not checkpoint.unindexed:
         config, blueprint = model_stored(config, blueprint, checkpoint.tensors, notes)
     _vet(location, config, blueprint)
-    blueprint, stored, spare = folded(blueprint, checkpoint.tensors, settings, keep)
-    if settings.values and not any(isinstance(tensor, Encoded) for tensor in stored.values()):
+    stored, carried = set_apart(blueprint, checkpoint.tensors)
+    described, stored, spare = folded(blueprint, stored, settings, keep)
+    model = replace(_matched(config, described, stored, checkpoint.hint), spare=spare)
+    model = carrying(model, blueprint, fold_carried(blueprint, carried, settings))
+    if settings.values and not model.has_source_codes:
         notes.append("The weights are not quantized, so the quantization_config is left out.")
-    model = replace(_matched(config, blueprint, stored, checkpoint.hint), spare=spare)
     return Source(model, checkpoint.files, checkpoint.notes + notes, None, checkpoint.default_dtype)
 
 
@@ -110,13 +129,19 @@ def read_shards(
     stored, (as_stored, encodings) = checkpoint.tensors, stored_form(manifest, blueprint)
     for name, encoding in encodings.items():
         stored[name] = Encoded(encoding, tuple(map(stored.pop, encoding.names(name))))
+    loaded = manifest.without_carried
+    names = [entry.name for entry in manifest.plan.entries[len(loaded.plan.entries) :]]
+    names += manifest.encodings.keys() - loaded.encodings.keys()
+    carried = {name: stored.pop(name) for name in names if name in stored}
     spare = {name: stored.pop(name) for name in spare_names(stored, as_stored, encodings)}
-    blueprint = as_stored if keep or manifest.quantize else blueprint
     # What the shards tie stays tied, whatever their config now says.
     stored |= {name: stored[source] for name, source in manifest.tied.items()}
-    model = _matched(config, blueprint, stored)
+    model = _matched(config, as_stored if keep or manifest.quantize else blueprint, stored)
     model = replace(model, dtype=manifest.dtype, quantize=manifest.quantize, spare=spare)
-    return Source(model, checkpoint.files, [], manifest.history)
+    notes = [_LOST.format(location.label)] * bool(
+        manifest.history.carried_lost and blueprint.predictions
+    )
+    return Source(carrying(model, blueprint, carried), checkpoint.files, notes, manifest.history)
 
 
 def read_source_or_config(location: Location, keep: bool = True) -> Source:

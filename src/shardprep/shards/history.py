@@ -19,6 +19,7 @@ class History(NamedTuple):
     origin: Origin
     licence: dict[str, str]
     steps: tuple[Step, ...] = ()
+    carried_lost: bool = False  # an old format or a layout left out any prediction layers
 
     @property
     def adapters(self) -> list[Origin]:

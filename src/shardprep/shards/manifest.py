@@ -65,6 +65,21 @@ class Manifest:
         return {*self.layout.file_names(plan), "config.json", *self.layout.extra_files(plan)}
 
     @property
+    def without_carried(self) -> "Manifest":
+        """What the DeepSpeed routes load: as if the source had no prediction layers or the like."""
+        if (plan := self.plan.without_carried) is self.plan:
+            return self
+        names = {entry.name for entry in plan.entries}
+        gone = {*self.layout.file_names(self.plan)} - {*self.layout.file_names(plan)}
+        return replace(
+            self,
+            plan=plan,
+            encodings={n: e for n, e in self.encodings.items() if e.names(n)[0] in names},
+            checksums=self.checksums[: len(plan.entries)],
+            files={name: record for name, record in self.files.items() if name not in gone},
+        )
+
+    @property
     def encoding_names(self) -> list[str]:
         return encoding_names(self.encodings) or ([self.quantize] if self.quantize else [])
 
@@ -112,6 +127,8 @@ class Manifest:
             ],
             "recipe": self.recipe,
             "config": self.config,
+            "carried_parts": plan.carried_parts,
+            "carried_lost": history.carried_lost,
             "tied": self.tied,
             "files": self.files,
             "encodings": self._encoding_fields(),

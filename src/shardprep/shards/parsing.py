@@ -99,7 +99,7 @@ def _history(fields: ManifestFields) -> History:
         return Origin(given.name, given.commit)
 
     _require(fields.licence.keys() <= {*LICENCE_KEYS}, "licence")
-    history = History(origin(fields.source), fields.licence)
+    history = History(origin(fields.source), fields.licence, carried_lost=fields.carried_lost)
     for step in steps_of(fields):
         dtype = step.dtype and CODES[step.dtype]
         history = history.then(Step(dtype, step.quantize, tuple(map(origin, step.adapters))))
@@ -119,7 +119,8 @@ def _plan(fields: ManifestFields) -> Plan:
         _require(part == len(parts), "parts out of order")
         start = parts[-1].stop if parts else 0
         parts.append(range(start, start + sum(1 for _ in tensors)))
-    return Plan(fields.tp, tuple(entries), tuple(parts))
+    _require(fields.carried_parts < len(parts), "carried_parts")
+    return Plan(fields.tp, tuple(entries), tuple(parts), fields.carried_parts)
 
 
 def _cut(fields: CutFields, tp: int) -> Cut:

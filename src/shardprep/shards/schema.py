@@ -59,6 +59,8 @@ class ManifestFields(Struct):
     steps: list[StepFields] | None = None
     encodings: list[EncodingFields] = []
     config: dict[str, Any] | None = None
+    carried_parts: Count = 0
+    carried_lost: bool = True
     # Only old formats have these.
     cast: bool = False
     adapter: OriginFields | list[OriginFields] | None = None

@@ -121,7 +121,7 @@ def opt(blueprint: Blueprint, config: Config) -> None:
         net.attention(f"{layer}.self_attn", None, "out_proj", (bias, bias))
         net.mlp(layer, "fc1", "fc2", "ffn_dim", bias, activation="activation_fn")
     if not config.flag("do_layer_norm_before") or config.flag("_remove_final_layer_norm"):
-        blueprint.ignored.append("decoder.final_layer_norm.")
+        blueprint.unused.append("decoder.final_layer_norm.")
     elif affine:
         net.norms(body, "final_layer_norm")
     blueprint.head()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.latent import INDEXER, LATENT
-from shardprep.families.blocks.llama_like import drop_prediction_layers
+from shardprep.families.blocks.llama_like import add_prediction_layers
 from shardprep.families.blocks.mixture import NUMBERED, Mixture, Shared
 from shardprep.families.blueprint import Attention, Blueprint, Weight
 from shardprep.families.configs.config import Config
@@ -75,7 +75,7 @@ def deepseek_v4(blueprint: Blueprint, config: Config) -> None:
     blueprint.norm("norm", hidden)
     blueprint.head("head")
     blueprint.activations.add(str(config.get("scoring_func")))
-    drop_prediction_layers(blueprint, config, depth)
+    add_prediction_layers(blueprint, config, depth)
 
 
 def _attention(blueprint: Blueprint, config: Config, module: str, kind: str) -> None:

@@ -62,7 +62,7 @@ def _attention(blueprint: Blueprint, config: Config, layer: str, index: int) -> 
     blueprint.norm(f"{module}.q_norm", size)
     if reuses:  # released checkpoints store these all the same
         unused = ("k_proj", "v_proj", "k_norm", "v_norm")
-        blueprint.ignored += [f"layers.{index}.self_attn.{name}." for name in unused]
+        blueprint.unused += [f"layers.{index}.self_attn.{name}." for name in unused]
     else:
         keys_are_values = config.flag("attention_k_eq_v") and gemma4_kind(config, index) != SLIDING
         for name in "k" if keys_are_values else "kv":

@@ -45,7 +45,7 @@ class LatentAttention:
             _indexer(blueprint, config, f"{module}.indexer")
             cached += config.size("index_head_dim")
         elif self.has_indexer:
-            blueprint.ignored.append(blueprint.bare(f"{module}.indexer."))
+            blueprint.unused.append(blueprint.bare(f"{module}.indexer."))
         blueprint.attention(module, Attention(heads, value, 0, cached_on_every_rank=cached))
         blueprint.resize(module, num_heads=Query(heads, 1))
 

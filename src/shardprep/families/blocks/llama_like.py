@@ -13,6 +13,7 @@ Block = Callable[[Blueprint, Config, str, int], None]  # takes the layer's name 
 PRE_NORMS = ("input_layernorm", "post_attention_layernorm")
 POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 SANDWICH_NORMS = (*PRE_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
+_MOST_PREDICTIONS = 64
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,13 @@ class LlamaLike:
             blueprint.norm(f"{body}.{self.final_norm}", hidden, self.norm_bias)
         blueprint.head(bias=is_on(self.head_bias, config))
         if self.prediction_layers:
-            drop_prediction_layers(blueprint, config, layers)
+            add_prediction_layers(blueprint, config, layers)
 
 
-def drop_prediction_layers(blueprint: Blueprint, config: Config, layers: int) -> None:
+def add_prediction_layers(blueprint: Blueprint, config: Config, layers: int) -> None:
     """transformers skips the first of them even where the config counts none."""
     counted = config.size("num_nextn_predict_layers", "num_mtp_modules", otherwise=1, least=0)
-    numbered = (f"layers.{layers + index}." for index in range(min(counted or 1, layers)))
-    blueprint.ignored += ["mtp.", "mtp_", *numbered]
+    numbered = (
+        f"layers.{layers + index}." for index in range(min(counted or 1, _MOST_PREDICTIONS))
+    )
+    blueprint.predictions += ["mtp.", "mtp_", *numbered]

@@ -2,10 +2,16 @@
 
 from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.latent import LatentAttention
-from shardprep.families.blocks.llama_like import PRE_NORMS, drop_prediction_layers
+from shardprep.families.blocks.llama_like import PRE_NORMS, add_prediction_layers
 from shardprep.families.blocks.mixture import ROUTER, experts
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config
+
+# Its prediction layer is like the first half of another.
+PREDICTION_ALIASES = {
+    ".mtp.layers.0.self_attn.": ".mtp.layers.0.self_attn.0.",
+    ".transformer_layer.mlp.": ".mlps.0.",
+}
 
 
 def longcat(blueprint: Blueprint, config: Config) -> None:
@@ -33,4 +39,4 @@ def longcat(blueprint: Blueprint, config: Config) -> None:
         blueprint.activation(f"{layer}.mlp.experts.act_fn", config.get("hidden_act"))
     blueprint.norm("model.norm", hidden)
     blueprint.head()
-    drop_prediction_layers(blueprint, config, depth)
+    add_prediction_layers(blueprint, config, depth)

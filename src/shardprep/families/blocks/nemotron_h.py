@@ -25,7 +25,7 @@ def nemotron_h(blueprint: Blueprint, config: Config) -> None:
         raise config.wrong(key, f"given a Mamba or attention layer among its {len(kinds)}")
     blueprint.norm("backbone.norm_f", hidden)
     blueprint.head()
-    blueprint.ignored.append("mtp.")
+    blueprint.predictions.append("mtp.")
 
 
 def layer_kinds(config: Config) -> list[str]:

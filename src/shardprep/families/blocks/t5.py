@@ -23,7 +23,7 @@ def t5(blueprint: Blueprint, config: Config) -> None:
     depths = {"encoder": depth, "decoder": decoder_depth}
     if blueprint.auto_class in ("AutoModelForTextEncoding", "AutoModelForTokenClassification"):
         del depths["decoder"]
-        blueprint.ignored.append("decoder.")
+        blueprint.unused.append("decoder.")
 
     blueprint.embedding("shared", config.size("vocab_size"), hidden)
     for stack, blocks in depths.items():
@@ -53,7 +53,7 @@ def t5(blueprint: Blueprint, config: Config) -> None:
             blueprint.linear(f"{layer}.DenseReluDense.wo", hidden, inner)
             blueprint.activation(f"{layer}.DenseReluDense.act", activation)
         blueprint.norm(f"{stack}.final_layer_norm", hidden)
-    blueprint.ignored.append("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.")
+    blueprint.unused.append("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.")
     blueprint.tie_head = (
         True  # whatever the config says: transformers unties only a head that differs
     )

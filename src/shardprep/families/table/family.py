@@ -20,7 +20,7 @@ class Family:
     rotary: Rotary = Rotary()  # noqa: RUF009 (frozen)
     returns_tuples: bool = False  # whether it runs with return_dict off
     token_head: str = "score"  # the module that its token classifier adds
-    ignored: tuple[str, ...] = ()  # as in `Blueprint`
+    unused: tuple[str, ...] = ()  # as in `Blueprint`
     aliases: Mapping[str, str] = field(default_factory=dict)  # as in `Aliases`
     context_key: str = "max_position_embeddings"  # with no such key, the context has no limit
     layer_checks: Checks = (layers_are_alike, check_layers, check_routing)

@@ -151,8 +151,8 @@ HYBRID: dict[str, Family] = {
     "qwen3_5_moe_text": Family(
         replace(_QWEN3_5, feed_forward=Mixture(shared=QWEN_SHARED)),
         rotary=_QUARTER,
-        ignored=("visual.",),
+        unused=("visual.",),
     ),
-    "qwen3_5_text": Family(_QWEN3_5, rotary=_QUARTER, ignored=("visual.",)),
+    "qwen3_5_text": Family(_QWEN3_5, rotary=_QUARTER, unused=("visual.",)),
     "qwen3_next": Family(_QWEN3_NEXT, rotary=_QUARTER),
 }

@@ -6,7 +6,7 @@ from shardprep.families.blocks import deepseek_v4
 from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.latent import LatentAttention, in_every_layer, unless_shared
 from shardprep.families.blocks.llama_like import LlamaLike
-from shardprep.families.blocks.longcat import longcat
+from shardprep.families.blocks.longcat import PREDICTION_ALIASES, longcat
 from shardprep.families.blocks.mixture import DEEPSEEK_MIXTURE, first
 from shardprep.families.configs import quirks
 from shardprep.families.configs.rotary import Rotary
@@ -46,6 +46,7 @@ LATENT: dict[str, Family] = {
         longcat,
         {"F16": r"classifier\.weight$"},
         (quirks.latent, quirks.head_dim_is_the_rotated_part, quirks.padding_is_a_token),
+        aliases=PREDICTION_ALIASES,
         layer_checks=_OWN_LAYERS,
     ),
     "minicpm3": Family(

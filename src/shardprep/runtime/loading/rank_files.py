@@ -74,7 +74,7 @@ def find_rank_files(
             source = open_location(
                 address, (MANIFEST,), revision, token=token, cache=cache_dir, pinned=commit
             )
-        manifest = mending(source, MANIFEST, partial(read_manifest, source))
+        manifest = mending(source, MANIFEST, partial(read_manifest, source)).without_carried
     values = file_checksum(ascii([manifest.plan.tp, manifest.checksums]).encode())
     _require_same(world, values, f"shards of {manifest.history.origin.name}")
     _check_launch(world, manifest, str(address))

@@ -25,6 +25,8 @@ SPAN_BYTES = 2**26
 
 class _Head(msgspec.Struct):
     tp: int
+    carried_parts: int = 0
+    files: dict[str, msgspec.Raw] = {}
 
 
 def likely_parts(address: StrPath) -> list[Path]:
@@ -32,10 +34,12 @@ def likely_parts(address: StrPath) -> list[Path]:
     with suppress(OSError, ValueError, KeyError, RecursionError, ZeroDivisionError, ShardprepError):
         manifest = Path(address, MANIFEST)
         if manifest.is_file() and manifest.stat().st_size <= limits.JSON_BYTES:
-            tp, launch = msgspec.json.decode(manifest.read_bytes(), type=_Head).tp, find_launch()
+            head, launch = msgspec.json.decode(manifest.read_bytes(), type=_Head), find_launch()
             rank = int(os.environ.get("RANK") or (launch.rank if launch else 0))
-            folder = Path(address, RANK_FILE.format(rank=rank % tp, part=0)).absolute().parent
-            return sorted(part for part in folder.glob("part-*.safetensors") if part.is_file())
+            own = Path(RANK_FILE.format(rank=rank % head.tp, part=0)).parent
+            names = sorted(name for name in map(Path, head.files) if name.parent == own)
+            parts = (Path(address, name) for name in names[: len(names) - head.carried_parts])
+            return [part.absolute() for part in parts if part.is_file()]
     return []
 
 
