@@ -3,6 +3,7 @@
 import io
 import struct
 import zipfile
+import zlib
 from collections.abc import Callable
 from functools import cache
 from math import prod
@@ -13,6 +14,7 @@ from shardprep.base.dtypes import WIDTH
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.checkpoints.torch_pickle import PickleReader, SavedTensor, Storage, is_name
 from shardprep.geometry.cuts import Shape
+from shardprep.storage.crc import bad_crc, member_at
 from shardprep.storage.files import Extent, File, damaged, too_large, truncated
 from shardprep.tensors.stored import Stored, Strided
 from shardprep.tensors.tensor import Tensor
@@ -30,6 +32,7 @@ class Place(NamedTuple):
 
     anchor: int
     header: int = 0
+    crc: int = 0  # if there is one
 
     def start(self, file: File) -> int:
         if not self.header:
@@ -44,16 +47,18 @@ class TorchFile(NamedTuple):
     file: File
     state: Any  # what was saved, with a `SavedTensor` for each tensor
     place_of: Callable[[Storage], Place]
+    saved_as: str = ""  # a zip records the stem of the name that it was saved under
 
     def place(self, name: str, saved: SavedTensor) -> Place:
-        count, elements = _size(saved.storage) // WIDTH[saved.dtype], prod(saved.shape)
+        count, elements = size_of(saved.storage) // WIDTH[saved.dtype], prod(saved.shape)
         last = sum((n - 1) * step for n, step in zip(saved.shape, saved.strides, strict=True))
         if elements and (saved.offset + last >= count or elements > max(count, 2**24)):
             raise damaged(self.file.name, f"{name:.200} reaches outside its storage")
         return self.place_of(saved.storage)
 
-    def tensor(self, name: str, saved: SavedTensor) -> Tensor:
-        return tensor_at(self.file, self.place(name, saved), saved)
+    def tensor(self, name: str, saved: SavedTensor, checked: bool = True) -> Tensor:
+        place = self.place(name, saved)
+        return tensor_at(self.file, place if checked else place._replace(crc=0), saved)
 
 
 class _Window(io.RawIOBase):
@@ -145,20 +150,24 @@ def _open_zip(file: File, reader: type[PickleReader], last: dict[bytes, Any]) ->
         if member.header_offset + _LOCAL_HEADER.size + member.file_size > file.size:
             raise truncated(file.name)
         header = _LOCAL_HEADER.size + len(member.filename.encode()) + _LONGEST_PADDING
-        return Place(member.header_offset, header)
+        return Place(member.header_offset, header, member.CRC)
 
     def content(name: str) -> bytes:
         place = locate(name)
         if members[name].file_size > limits.PICKLE_BYTES:
             raise too_large(file.name, "its pickle's size", limits.PICKLE_BYTES)
-        return file.read(place.start(file), members[name].file_size)
+        data = file.read(place.start(file), members[name].file_size)
+        if place.crc and zlib.crc32(data) != place.crc:
+            raise bad_crc(file.name)
+        return data
 
     if "byteorder" in members and content("byteorder") != b"little":
         raise _big_endian(file)
     if (state := last.get(pickled := content("data.pkl"))) is None:
         last.clear()
         state = last[pickled] = reader(io.BytesIO(pickled), file.name).load()
-    return TorchFile(file, state, lambda storage: locate(f"data/{storage.key}", _size(storage)))
+    stem = members["data.pkl"].filename.partition("/")[0]
+    return TorchFile(file, state, lambda one: locate(f"data/{one.key}", size_of(one)), stem)
 
 
 def _open_legacy(file: File, kind: type[PickleReader]) -> TorchFile:
@@ -175,22 +184,28 @@ def _open_legacy(file: File, kind: type[PickleReader]) -> TorchFile:
         raise damaged(file.name, "its list of storages does not match its tensors")
     places, end = {}, stream.tell()
     for key in keys:
-        places[key], end = Place(end + 8), end + 8 + _size(reader.storages[key])
+        places[key], end = Place(end + 8), end + 8 + size_of(reader.storages[key])
     if end > file.size:
         raise truncated(file.name)
     return TorchFile(file, state, lambda storage: places[storage.key])
 
 
-def _size(storage: Storage) -> int:
+def size_of(storage: Storage) -> int:
     return storage.count * WIDTH[storage.dtype]
 
 
 def tensor_at(file: File, place: Place, saved: SavedTensor) -> Tensor:
-    size = _size(saved.storage)
+    size = size_of(saved.storage)
     extent = Extent(file, place.anchor, place.anchor + place.header + size)
     # Found on first use, so that over HTTP a zip header arrives in the same range as the data.
     start = cache(lambda: place.start(file))
-    storage = Stored(saved.dtype, (size // WIDTH[saved.dtype],), file, 0, start, extent)
+    count, member = (
+        size // WIDTH[saved.dtype],
+        member_at(file, place.anchor, start, size, place.crc),
+    )
+    if member and 0 < prod(saved.shape) < count:
+        member.is_shared = True
+    storage = Stored(saved.dtype, (count,), file, 0, start, extent, member)
     return _view(storage, saved.offset if all(saved.shape) else 0, saved.shape, saved.strides)
 
 

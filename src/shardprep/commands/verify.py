@@ -16,6 +16,7 @@ from shardprep.shards.old_formats import may_have_coded_experts, possible_steps
 from shardprep.shards.parsing import read_manifest
 from shardprep.shards.verification import bad_files
 from shardprep.storage.addresses import StrPath, recorded_commit
+from shardprep.storage.crc import check_rest
 from shardprep.storage.opening import open_location
 from shardprep.write.comparison import differing
 
@@ -70,14 +71,15 @@ def _compare_with_source(
         cure = "Add --adapter for each, in that order" if merged else "Leave out --adapter"
         raise UsageError(f"These shards have {names} merged in. {cure}.")
     location = open_model(source, recorded_commit(source, [manifest.history.origin]), config=config)
-    model = read_source(location, bool(adapters), keep=not manifest.history.steps).model
+    found = read_source(location, bool(adapters), keep=not manifest.history.steps)
+    model = found.model
     if manifest.history.carried_lost and model.carried:
         say(f"These shards lack {model.carried_label}, so only the rest is compared.")
         model = replace(model, carried=None)
     for steps in possible_steps(manifest):
         replayed = _replay(model, steps, adapters, may_have_coded_experts(manifest))
         if not (different := _differing(manifest, replayed)):
-            return
+            return check_rest(found.files)
     raise ShardprepError(
         f"The shards are intact, but differ from {location.label} in {some_of(different)}. They "
         f"were made from {manifest.history.origin.name}: compare with that, or split this model "

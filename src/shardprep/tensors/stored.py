@@ -9,6 +9,7 @@ import numpy as np
 
 from shardprep.base.dtypes import WIDTH, Array, raw_bytes
 from shardprep.geometry.cuts import Shape
+from shardprep.storage.crc import Member
 from shardprep.storage.files import Extent, File
 from shardprep.tensors.tensor import Tensor
 
@@ -26,9 +27,12 @@ class Flat(Tensor):
 
 
 class Stored(Flat):
-    """Row-major bytes, `offset` past `base()`: a zip member's start costs a read to find."""
+    """Row-major bytes, `offset` past `base()`: a zip member's start costs a read to find.
 
-    __slots__ = ("_base", "_file", "_offset")
+    Its bytes lie plainly in the file. Whoever reads them by other means skips the `member`'s CRC.
+    """
+
+    __slots__ = ("_base", "_file", "_offset", "member")
 
     extent: Extent
 
@@ -40,10 +44,11 @@ class Stored(Flat):
         offset: int,
         base: Callable[[], int] = int,
         extent: Extent | None = None,
+        member: Member | None = None,
     ) -> None:
         super().__init__(dtype, shape, extent)
         self.extent = extent or Extent(file, offset, offset + self.nbytes)
-        self._file, self._offset, self._base = file, offset, base
+        self._file, self._offset, self._base, self.member = file, offset, base, member
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
         with self.reading(first * self.step * self.width) as fill:
@@ -54,22 +59,32 @@ class Stored(Flat):
     @contextmanager
     def reading(self, skipped: int = 0) -> Iterator[Fill]:
         """With no buffer of its own."""
-        start = self._base() + self._offset
-        position = start + skipped * WIDTH[self.dtype]
+        base, member, stop = self._base(), self.member, self._offset + self.nbytes
+        position = self._offset + skipped * WIDTH[self.dtype]
 
         def fill(values: Array) -> None:
             nonlocal position
-            cursor.read_at(position, raw_bytes(values))
-            position += values.nbytes
+            cursor.read_at(base + position, data := raw_bytes(values))
+            position += len(data)
+            if member:
+                member.saw(position - len(data), data, cursor)
+                if position == stop:
+                    member.reader_ended(stop)
 
-        with self._file.cursor(position, start + self.nbytes) as cursor:
+        reach = member.reach(stop) if member else stop
+        with self._file.cursor(base + position, base + reach) as cursor:
             yield fill
 
     def part(self, skipped: int, shape: Shape) -> "Stored":
         before = skipped * WIDTH[self.dtype]
         after = self.nbytes - before - prod(shape) * WIDTH[self.dtype]
         extent = Extent(self._file, self.extent.start + before, self.extent.stop - after)
-        return Stored(self.dtype, shape, self._file, self._offset + before, self._base, extent)
+        offset = self._offset + before
+        return Stored(self.dtype, shape, self._file, offset, self._base, extent, self.member)
+
+    def unchecked(self) -> "Stored":
+        """For samples, which should not have all the rest of a member read for its CRC."""
+        return Stored(self.dtype, self.shape, self._file, self._offset, self._base, self.extent)
 
 
 class Scattered(Flat):
@@ -114,12 +129,14 @@ class Strided(Tensor):
 
     def __init__(self, storage: Stored, offset: int, shape: Shape, strides: Shape) -> None:
         super().__init__(storage.dtype, shape, storage.extent)
-        self._storage, self._offset = storage, offset
+        self._storage, self._offset, self._member = storage.unchecked(), offset, storage.member
         self._row_shape = shape[:-1] if len(shape) > 1 else shape
         self._row_strides = strides[: len(self._row_shape)]
         self._gap = strides[-1] if len(shape) > 1 else 1
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
+        if self._member:
+            self._member.check()
         per_read = max(1, 2**20 // max(1, self._gap))
         for start, block in self.buffers(first):
             index = np.unravel_index(np.arange(start, start + len(block)), self._row_shape)

@@ -25,6 +25,7 @@ from shardprep.base.messages import Advance, say
 from shardprep.base.version import VERSION
 from shardprep.base.workers import thread_count
 from shardprep.storage.addresses import without_secrets
+from shardprep.storage.crc import Run, add_runs, take_runs
 from shardprep.storage.destination import Destination
 from shardprep.storage.location import Unavailable
 from shardprep.storage.opening import open_destination
@@ -117,7 +118,7 @@ def write_parts(
     try:
         while running:
             for finished in ray.wait(list(running), timeout=_REPORT_EVERY)[0]:
-                ray.get(finished)
+                add_runs(job.source_files, ray.get(finished))
                 show(index := running.pop(finished), job.part_bytes(index))
             if ray.wait([report], timeout=0)[0]:
                 with suppress(RayError):
@@ -134,7 +135,8 @@ def write_parts(
         ray.kill(progress)
 
 
-def _write(order: _Order, index: int, progress: Any) -> None:
+def _write(order: _Order, index: int, progress: Any) -> list[tuple[int, int, list[Run]]]:
+    """Gives the CRCs of what it read, so that the driver need not read that again."""
     counts, reported = list[int](), time.monotonic()
 
     def advance(count: int) -> None:
@@ -146,7 +148,9 @@ def _write(order: _Order, index: int, progress: Any) -> None:
 
     has_folder = os.path.isdir(order.folder)
     with explaining_os_errors(), chdir(order.folder) if has_folder else nullcontext():
-        write_whole_part(*_opened(order), index, advance)
+        job, destination = _opened(order)
+        write_whole_part(job, destination, index, advance)
+    return take_runs(job.source_files)
 
 
 @lru_cache(maxsize=1)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.extras import needing_extra
-from shardprep.base.file_names import MANIFEST
+from shardprep.base.file_names import JOURNAL, MANIFEST
 from shardprep.base.messages import Advance, byte_progress, say
 from shardprep.shards.manifest import Receipt
+from shardprep.storage.crc import BadCrc, check_rest
 from shardprep.storage.destination import Destination, Editable
 from shardprep.storage.location import Location
 from shardprep.write.job import Job
-from shardprep.write.journal import require_claim
+from shardprep.write.journal import Claim, require_claim
 from shardprep.write.part import write_part
 from shardprep.write.replacement import Successor
 from shardprep.write.takeover import close_up, is_done, is_intact, take_over
@@ -71,7 +72,8 @@ def _fill(job: Job, destination: Destination, resume: bool, write: _Writer, acti
         say(f"Resuming the unfinished work in {destination.label}.")
         receipts = {i: kept for i in parts if (kept := kept_receipt(job, destination, i))}
     left = [index for index in parts if index not in receipts]
-    with byte_progress(action, sum(map(job.part_bytes, parts))) as advance:
+    total = sum(map(job.part_bytes, parts))
+    with _checking_crcs(job, destination), byte_progress(action, total) as advance:
         advance(sum(map(job.part_bytes, receipts)))
         receipts.update(zip(left, write(job, destination, left, advance), strict=True))
     commit(job, destination, [receipts[index] for index in parts])
@@ -91,6 +93,18 @@ def commit(job: Job, destination: Destination, receipts: Sequence[Receipt]) -> N
     closing = job.closing(Receipt(checksums, job.side_records | parts), job.claim.recipe)
     require_claim(destination, job.claim)
     destination.put(job.closing_name, closing)
+
+
+@contextmanager
+def _checking_crcs(job: Job, destination: Destination) -> Iterator[None]:
+    """The wrong bytes may be in blocks that are journalled, so a failure is never resumed."""
+    try:
+        yield
+        check_rest(job.source_files)
+    except BadCrc:
+        require_claim(destination, job.claim)
+        destination.put(JOURNAL, Claim.to_remove(job.claim.files).to_bytes())
+        raise
 
 
 @contextmanager

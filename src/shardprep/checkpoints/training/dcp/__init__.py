@@ -2,7 +2,6 @@
 
 import re
 from array import array
-from collections import defaultdict
 from math import prod
 
 import numpy as np
@@ -12,13 +11,13 @@ from shardprep.base.errors import ShardprepError, some_of
 from shardprep.checkpoints.training.dcp.chunks import Chunked, ChunkReader, covers_once
 from shardprep.checkpoints.training.dcp.contents import model_names
 from shardprep.checkpoints.training.dcp.metadata import MOST_BYTES, Metadata, read_metadata
-from shardprep.checkpoints.training.format import StepFolder, Trained, TrainingFormat, two_saves
+from shardprep.checkpoints.training.dcp.steps import check_steps
+from shardprep.checkpoints.training.format import StepFolder, Trained, TrainingFormat
 from shardprep.checkpoints.weights_file import first_bytes
 from shardprep.storage.files import File, damaged, too_large
 from shardprep.tensors.tensor import Tensor
 
 _METADATA = ".metadata"
-_FEWEST_COUNTERS, _MOST_COUNTERS = 3, 8  # that are read from each file
 _SAVE_AGAIN = "Load it with torch, and save it again with dcp.save's default options."
 
 
@@ -103,32 +102,16 @@ def _tensor(index: File, metadata: Metadata, name: str, reader: ChunkReader) -> 
 
 
 def _check_steps(folder: StepFolder, index: File, metadata: Metadata, reader: ChunkReader) -> None:
-    """An optimizer counts each parameter's steps, and torch deals those counters to the files.
-
-    They can differ between parameters. Files that are each of one mind, and disagree, were mixed.
-    Nothing else in the format tells a file's step.
-    """
-    counters: dict[tuple[str, File], list[Tensor]] = defaultdict(list)
-    for name, layout in list(metadata.layouts.items()):
-        optimizer, found, _ = name.partition("state.")
-        if found and name.endswith(".step") and layout.dtype and layout.shape == ():
-            counter = _tensor(index, metadata, name, reader)
-            assert counter.extent
-            counters[optimizer, counter.extent.file].append(counter)
-
-    def counts(tensors: list[Tensor]) -> set[float]:
-        spread = tensors[:: -(-len(tensors) // _MOST_COUNTERS)]
-        return {float(tensor.whole()) for tensor in spread}
-
-    telling = {key: some for key, some in counters.items() if len(some) >= _FEWEST_COUNTERS}
-    seen = dict(zip(telling, folder.each(counts, telling.values()), strict=True))
-    uneven = {optimizer for (optimizer, _), steps in seen.items() if len(steps) > 1}
-    firsts: dict[str, tuple[File, float]] = {}
-    for (optimizer, file), steps in seen.items():
-        other, theirs = firsts.setdefault(optimizer, (file, min(steps)))
-        if optimizer not in uneven and other is not file and theirs != min(steps):
-            how = f"their optimizers took {theirs:.0f} and {min(steps):.0f} steps"
-            raise two_saves(other.name, file.name, how)
+    counters = {
+        name: _tensor(index, metadata, name, reader)
+        for name, layout in list(metadata.layouts.items())
+        if "state." in name and name.endswith(".step") and layout.dtype and layout.shape == ()
+    }
+    exact = {name: layout for name, layout in metadata.moments.items() if layout.dtype == "F32"}
+    metadata.layouts |= exact
+    moments = {name: _tensor(index, metadata, name, reader) for name in exact}
+    pairs = [(m, moments[f"{name}_sq"]) for name, m in moments.items() if f"{name}_sq" in moments]
+    check_steps(folder, counters, pairs)
 
 
 DCP = TrainingFormat("torch distributed checkpoint", re.compile(r"\.metadata|.+\.distcp"), _read)

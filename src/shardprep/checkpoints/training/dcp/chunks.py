@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from math import prod
 
@@ -11,9 +11,10 @@ import numpy as np
 
 from shardprep.base.dtypes import Array
 from shardprep.base.errors import ShardprepError
-from shardprep.checkpoints.torch_file import Place, open_torch_file, tensor_at
+from shardprep.checkpoints.torch_file import Place, open_torch_file, size_of, tensor_at
 from shardprep.checkpoints.torch_pickle import SavedTensor
 from shardprep.geometry.cuts import Shape
+from shardprep.storage.crc import DESCRIPTOR, IN_DESCRIPTOR
 from shardprep.storage.files import Cursor, Extent, File
 from shardprep.tensors.stored import Fill, Stored
 from shardprep.tensors.tensor import RowReader, Tensor
@@ -30,24 +31,27 @@ class ChunkReader:
         self.files = files
         self._known: dict[tuple[str, Shape, int], tuple[bytes, SavedTensor]] = {}
 
-    def tensor(self, name: str, dtype: str, shape: Shape, place: Sequence[int]) -> Tensor:
+    def find(
+        self, name: str, dtype: str, shape: Shape, place: Sequence[int]
+    ) -> tuple[File, Place, SavedTensor]:
         number, start, size = place
         file, key = self.files[number], (dtype, shape, size)
         head, saved = self._known.get(key, (b"", None))
         if saved and file.read(start, len(head)) == head:
-            return tensor_at(file, Place(start + len(head)), saved)
+            return file, Place(start + len(head), crc=IN_DESCRIPTOR), saved
         inside = _Slice(file, start, size)
         try:
             archive = open_torch_file(inside, inside.read(0, 4))
             saved = archive.state
             if not (isinstance(saved, SavedTensor) and (saved.dtype, saved.shape) == key[:2]):
                 raise _not_there(file, name)
-            offset = archive.place(name, saved).start(inside)
+            offset = (member := archive.place(name, saved)).start(inside)
+            has_descriptor = inside.read(offset + size_of(saved.storage), 4) == DESCRIPTOR
         except ShardprepError as error:
             raise _not_there(file, name) if type(error) is ShardprepError else error from None
-        if offset <= _LONGEST_HEAD and len(self._known) < 4096:
+        if has_descriptor and offset <= _LONGEST_HEAD and len(self._known) < 4096:
             self._known[key] = inside.read(0, offset), saved
-        return tensor_at(inside, Place(offset), saved)
+        return file, Place(start + offset, crc=member.crc), saved
 
 
 class _Slice(File):
@@ -99,7 +103,7 @@ class Chunked(Tensor):
                     if (begin := before(row)) == (end := before(stop)):
                         continue
                     if index not in kept:
-                        chunks[index] = chunks.get(index) or self._chunk(index)
+                        chunks[index] = chunks.get(index) or tensor_at(*self._find(index))
                         kept[index] = _reading(chunks[index], begin)
                     fill, stack = kept[index]
                     own = np.unravel_index(np.arange(begin, end), counts)
@@ -113,6 +117,21 @@ class Chunked(Tensor):
             for _, stack in kept.values():
                 stack.close()
 
+    @cached_property
+    def files(self) -> list[File]:
+        """By chunk."""
+        return [self._reader.files[number] for number in self._places[:, 0].tolist()]
+
+    def is_cut_like(self, other: "Chunked") -> bool:
+        return np.array_equal(self._boxes, other._boxes)
+
+    def sample(self, index: int, most: int) -> Array:
+        """The first elements of a chunk, if it is row-major."""
+        file, place, saved = self._find(index)
+        if not isinstance(chunk := tensor_at(file, place._replace(crc=0), saved), Stored):
+            return np.empty(0)
+        return chunk.part(0, (min(most, prod(chunk.shape)),)).whole()
+
     def _as_matrices(self) -> tuple[Shape, Array, Array]:
         """The axes that number the rows, and the boxes with at least one of those and a width."""
         added = max(0, 2 - len(self.shape))
@@ -120,9 +139,9 @@ class Chunked(Tensor):
         sizes = np.pad(self._boxes[:, 1], ((0, 0), (0, added)), constant_values=1)
         return (*self.shape, *[1] * added)[:-1], offsets, sizes
 
-    def _chunk(self, index: int) -> Tensor:
+    def _find(self, index: int) -> tuple[File, Place, SavedTensor]:
         shape, place = tuple(self._boxes[index, 1].tolist()), self._places[index].tolist()
-        return self._reader.tensor(self._name, self.dtype, shape, place)
+        return self._reader.find(self._name, self.dtype, shape, place)
 
 
 def _rows_before(outer: Shape, corner: Sequence[int], counts: Sequence[int], row: int) -> int:

@@ -28,6 +28,7 @@ MOST_CHUNKS = 2_000_000
 MOST_OBJECTS = 3_000_000  # alive at once
 
 _MOMENT = re.compile(r"\.(max_)?exp_avg(_sq)?\Z")
+_SAMPLED_MOMENTS = 24  # two for each matrix
 _LONG_BINGET = ord("j")
 _SCAN_BYTES = 2**22
 
@@ -41,6 +42,7 @@ class Layout(NamedTuple):
 @dataclass
 class Metadata:
     layouts: dict[str, Layout] = field(default_factory=dict)
+    moments: dict[str, Layout] = field(default_factory=dict)  # Adam's, of a few matrices
     # For each chunk of a tensor: its count of axes, its offsets, its file's number, start and size.
     places: dict[str, "array[int]"] = field(default_factory=lambda: defaultdict(lambda: array("q")))
     numbers: dict[str, int] = field(default_factory=dict)  # of the files
@@ -121,6 +123,8 @@ class _Reader(LenientReader):
             raise ValueError("tensor")
         if not _MOMENT.search(name):
             self.found.layouts[name] = layout
+        elif len(self.found.moments) < _SAMPLED_MOMENTS and len(layout.shape) == 2:
+            self.found.moments[name] = layout
         if len(self.found.layouts) > limits.TENSORS:
             raise too_large(self._name, "its count of tensors", limits.TENSORS)
 
@@ -135,7 +139,7 @@ class _Reader(LenientReader):
         match info.get("transform_descriptors"):
             case [str(transform), *_]:
                 found.transform = transform
-        if index["fqn"] in found.layouts:
+        if index["fqn"] in found.layouts or index["fqn"] in found.moments:
             offsets = _shape(index.get("offset") or ())
             found.places[index["fqn"]].extend((len(offsets), *offsets, number, start, size))
 

@@ -36,11 +36,11 @@ def _read(folder: StepFolder) -> Trained:
         raise files.missing(folder, ["zero_pp_rank_0_" * bool(is_stage_3) + files.WHOLE_MODEL])
     model = states.open_states(folder.file(model_names[0]))
     files.check_data_parallel(folder, model.state)
-    saved = states.named(model, "module").items()
-    copies = {name: model.tensor(name, t) for name, t in saved if isinstance(t, SavedTensor)}
+    saved = {n: t for n, t in states.named(model, "module").items() if isinstance(t, SavedTensor)}
     is_stage_3 = model_names[0].startswith("zero_pp_rank_")
     if not is_stage_3 and (not optimizer_names or folder.location.chosen_file == model_names[0]):
         note = f"No master weights are read: the weights are the copy in {model.file.name}."
+        copies = {name: model.tensor(name, tensor) for name, tensor in saved.items()}
         return Trained(copies, [model.file], False, [note], _FROZEN_LEFT_OUT)
     if not optimizer_names:
         raise files.missing(folder, ["its zero_pp_rank_N_mp_rank_00_optim_states.pt"])
@@ -51,7 +51,11 @@ def _read(folder: StepFolder) -> Trained:
     ranks, groups = [rank.vectors for rank in masters], states.trained_shapes(model)
     if masters[0].is_stage_3 != is_stage_3 or len(groups) != len(ranks[0].dtypes):
         raise _misfit(model, ranks[0])
-    found = {_bare(name): (name, t) for name, t in copies.items() if t.shape != (0,)}
+    found = {
+        _bare(name): (name, model.tensor(name, tensor, checked=False))  # most are only sampled
+        for name, tensor in saved.items()
+        if tensor.shape != (0,)
+    }
     if is_stage_3:
         frozen = _frozen(folder, model, files.in_rank_order(folder, model_names, len(ranks)))
         read = [*_stage_3_frozen(model, frozen), *_stage_3(folder, model, groups, ranks)]
@@ -59,8 +63,13 @@ def _read(folder: StepFolder) -> Trained:
     else:
         read = list(_stage_2(folder, model, groups, ranks, masters[0].paddings, dict(found)))
         notes, model_files = [], [model.file]
+    unchecked = found.keys() - {_bare(name) for name, _ in read}
     found |= {_bare(name): (name, tensor) for name, tensor in read}
-    for name, source in states.named(model, "shared_params").items():
+    shared_params = states.named(model, "shared_params")
+    for name in (found[key][0] for key in unchecked):
+        if not (is_name(source := shared_params.get(name)) and _bare(source) in found):
+            found[_bare(name)] = name, model.tensor(name, saved[name])
+    for name, source in shared_params.items():
         # DeepSpeed goes by addresses, which all empty tensors share.
         if is_name(source) and (shared := found.get(_bare(source))) and shared[1].nbytes:
             found[_bare(name)] = name, shared[1]
@@ -134,7 +143,7 @@ def _frozen(folder: StepFolder, first: TorchFile, names: list[str]) -> list[Rank
         if is_count(ours) and is_count(theirs) and ours != theirs:
             raise two_saves(first.file.name, model.file.name, f"they say {ours} and {theirs}")
         fragments = states.named(model, "frozen_param_fragments")
-        return RankVectors(model, [fragments.get(name) for name in wanted])
+        return RankVectors(model, [fragments.get(name) for name in wanted], are_groups=False)
 
     return list(folder.each(read, names))
 

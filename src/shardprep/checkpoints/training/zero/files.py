@@ -54,6 +54,16 @@ def rank_files(folder: StepFolder) -> RankFiles:
     return found
 
 
+def check_name(path: str, saved_as: str) -> None:
+    """Nothing else in a file says whose it is. One that was saved through a buffer has no name."""
+    now, then = _OF_A_RANK.search(path.rpartition("/")[2]), _OF_A_RANK.fullmatch(f"{saved_as}.pt")
+    if now and then and int(now[1] or 0) != int(then[1] or 0):
+        raise ShardprepError(
+            f"{path} is another rank's file: it was saved as {then[0]}. Copy each rank's files "
+            "again, under their own names."
+        )
+
+
 def in_rank_order(folder: StepFolder, names: Mapping[int, str], world: int) -> list[str]:
     """Exactly one for each rank."""
     if world > MOST_RANKS:

@@ -9,30 +9,39 @@ from typing import Any
 import numpy as np
 
 from shardprep.base.dtypes import WIDTH
-from shardprep.checkpoints.torch_file import Place, TorchFile, is_row_major
+from shardprep.checkpoints.torch_file import Place, TorchFile, is_row_major, size_of
 from shardprep.checkpoints.torch_pickle import SavedTensor
 from shardprep.geometry.cuts import Shape
+from shardprep.storage.crc import member_at
 from shardprep.storage.files import Extent, damaged
 from shardprep.tensors.stored import Scattered, Stored
 
 
 class RankVectors:
-    """Where one file keeps its pieces. In arrays, since ranks times tensors can be millions."""
+    """Where one file keeps its pieces. In arrays, since ranks times tensors can be millions.
 
-    def __init__(self, saved: TorchFile, vectors: Sequence[Any]) -> None:
+    `are_groups` if each is cut into many tensors.
+    """
+
+    def __init__(self, saved: TorchFile, vectors: Sequence[Any], are_groups: bool) -> None:
         self.file, rows = saved.file, []
         for one in vectors:
             if not (isinstance(one, SavedTensor) and is_row_major(one.shape, one.strides)):
                 raise damaged(self.file.name, "it lacks some of its rank's weights")
             skipped = one.offset if all(one.shape) else 0
-            rows.append((*saved.place("a partition", one), skipped, prod(one.shape)))
+            place = saved.place("a partition", one)
+            rows.append((*place, size_of(one.storage), skipped, prod(one.shape)))
         self.dtypes = [one.dtype for one in vectors]
-        self._table = np.array(rows, np.int64).reshape(-1, 4)
+        self._table = np.array(rows, np.int64).reshape(-1, 6)
         self._starts = np.zeros(len(rows), np.int64)  # 0 until the zip header has been read
-        self.counts = self._table[:, 3]
+        self.counts = self._table[:, 5]
+        for index, (*_, size, _, count) in enumerate(rows):
+            is_shared = count and (are_groups or count * WIDTH[self.dtypes[index]] < size)
+            if is_shared and (member := self.vector(index).member):
+                member.is_shared = True
 
     def vector(self, index: int) -> Stored:
-        anchor, header, skipped, count = self._table[index].tolist()
+        anchor, header, crc, whole, skipped, count = self._table[index].tolist()
         dtype = self.dtypes[index]
         offset, size = skipped * WIDTH[dtype], count * WIDTH[dtype]
 
@@ -42,7 +51,8 @@ class RankVectors:
             return int(self._starts[index])
 
         extent = Extent(self.file, anchor + offset, anchor + header + offset + size)
-        return Stored(dtype, (count,), self.file, offset, start, extent)
+        member = member_at(self.file, anchor, start, whole, crc)
+        return Stored(dtype, (count,), self.file, offset, start, extent, member)
 
 
 def across_ranks(

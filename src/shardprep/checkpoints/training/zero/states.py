@@ -8,6 +8,7 @@ from shardprep.base.json_files import is_count
 from shardprep.checkpoints.torch_file import TorchFile, open_torch_file
 from shardprep.checkpoints.torch_pickle import SavedTensor
 from shardprep.checkpoints.training.objects import LenientReader
+from shardprep.checkpoints.training.zero.files import check_name
 from shardprep.checkpoints.training.zero.partitions import RankVectors
 from shardprep.checkpoints.weights_file import first_bytes
 from shardprep.geometry.cuts import Shape, is_shape
@@ -31,6 +32,7 @@ def open_states(file: File, last: dict[bytes, Any] | None = None) -> TorchFile:
     saved = open_torch_file(file, first_bytes(file), LenientReader, last)
     if not isinstance(saved.state, dict):
         raise not_deepspeeds(file)
+    check_name(file.name, saved.saved_as)
     return saved
 
 
@@ -50,7 +52,8 @@ def read_masters(file: File) -> Masters:
         raise too_large(file.name, "its count of tensors", limits.TENSORS)
     steps, rate = _progress(saved, inner, state.get("base_optimizer_state_step"))
     paddings = state.get("param_alignment_paddings")
-    return Masters(RankVectors(saved, groups), is_stage_3, counts[0], paddings, steps, rate)
+    vectors = RankVectors(saved, groups, are_groups=True)
+    return Masters(vectors, is_stage_3, counts[0], paddings, steps, rate)
 
 
 def _progress(saved: TorchFile, optimizer: Any, steps: Any) -> tuple[float | None, float | None]:

@@ -72,7 +72,7 @@ def check_copies(
             if (count := int(min(last[chosen] - first[chosen], _SAMPLE_ELEMENTS))) <= 0:
                 return
             at = (first[chosen] + last[chosen] - count) // 2
-            master = ranks[index].vector(group).part(int(at - edges[index]), (count,))
+            master = ranks[index].vector(group).unchecked().part(int(at - edges[index]), (count,))
             copy = tensors[chosen].part(int(at - starts[chosen]), (count,))
             with np.errstate(all="ignore"):
                 rounded = master.whole().astype(np.float32).astype(NUMPY[copy.dtype])
