@@ -20,6 +20,7 @@ from shardprep.encodings.quantizing import check_quantize
 from shardprep.geometry.plan import check_tp, make_plan
 from shardprep.layouts import choose_layout
 from shardprep.prepare.adapter import open_adapters
+from shardprep.prepare.adapter.lineage import admit
 from shardprep.prepare.reading import open_model, read_source
 from shardprep.shards.history import History, Step
 from shardprep.shards.manifest import Manifest
@@ -111,6 +112,7 @@ def _prepare(
     source = source.for_layout(chosen)
     cast_to = source.dtype_for(cast_to)
     destination = destination or open_destination(chosen.folder_name(history.origin.short_name, tp))
+    merged = admit(adapters, history)
     prepared = source.model.changed(cast_to, quantize, adapters)
     contents = chosen.arrange(prepared.contents(), tp)
     plan = make_plan(contents.tensors, tp, part_size, chosen.module_of, contents.carried)
@@ -127,7 +129,7 @@ def _prepare(
     if not has_tokenizer(side_files):
         say(f"Warning: {location.label} has no tokenizer. To include one, add --tokenizer MODEL.")
 
-    history = history.then(Step(cast_to, quantize, tuple(one.origin for one in trained)))
+    history = history.then(Step(cast_to, quantize, merged))
     draft = Manifest(
         plan,
         chosen,

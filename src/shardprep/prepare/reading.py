@@ -30,6 +30,7 @@ from shardprep.families.configs.generation import GENERATION_FILE, check_generat
 from shardprep.geometry.axes import shape_of
 from shardprep.layouts.layout import ShardLayout
 from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG
+from shardprep.prepare.adapter.lineage import unused_adapters
 from shardprep.prepare.carried import carrying, fold_carried, set_apart
 from shardprep.prepare.forms import as_described
 from shardprep.prepare.matching import Described, match
@@ -101,6 +102,7 @@ def read_source(location: Location, has_adapter: bool = False, keep: bool = True
         raise ShardprepError(f"{location.label} has an {ADAPTER_CONFIG}. {ADAPTER_ADVICE}")
     if location.has(MANIFEST):
         return read_shards(location, keep, families.vet)
+    notes += [] if has_adapter else unused_adapters(location)
     blueprint = families.describe(config)
     checkpoint, settings = read_checkpoint(location, config), read_settings(location, config)
     if not checkpoint.unindexed:

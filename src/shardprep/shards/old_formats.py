@@ -14,7 +14,7 @@ from shardprep.layouts.engines.vllm import Vllm
 from shardprep.layouts.layout import ShardLayout
 from shardprep.shards.history import Step
 from shardprep.shards.manifest import Manifest
-from shardprep.shards.schema import ManifestFields, OriginFields, StepFields
+from shardprep.shards.schema import AdapterFields, ManifestFields, StepFields
 
 
 class _Unhashed(Default):
@@ -40,7 +40,7 @@ def steps_of(fields: ManifestFields) -> list[StepFields]:
     """Release 0.1 recorded only their sum."""
     if fields.steps is not None:
         return fields.steps
-    adapters = [fields.adapter] if isinstance(fields.adapter, OriginFields) else []
+    adapters = [fields.adapter] if isinstance(fields.adapter, AdapterFields) else []
     return [StepFields(fields.dtype if fields.cast else None, fields.quantize, adapters)]
 
 

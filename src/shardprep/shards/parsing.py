@@ -13,10 +13,10 @@ from shardprep.base.version import VERSION
 from shardprep.encodings.quantizing import QUANTIZERS
 from shardprep.geometry.cuts import Cut, Shape, is_shape
 from shardprep.geometry.plan import Entry, Plan
-from shardprep.shards.history import LICENCE_KEYS, History, Step
+from shardprep.shards.history import LICENCE_KEYS, History, MergedAdapter, Step
 from shardprep.shards.manifest import FORMAT, FileRecord, Manifest, is_sealed
 from shardprep.shards.old_formats import layout_of, steps_of
-from shardprep.shards.schema import CutFields, ManifestFields, OriginFields
+from shardprep.shards.schema import CutFields, ManifestFields
 from shardprep.shards.side_files import is_pipeline_file, is_side_file
 from shardprep.storage.files import damaged
 from shardprep.storage.location import Location, Origin, is_inside
@@ -95,14 +95,13 @@ def _manifest(fields: ManifestFields) -> Manifest:
 
 
 def _history(fields: ManifestFields) -> History:
-    def origin(given: OriginFields) -> Origin:
-        return Origin(given.name, given.commit)
-
     _require(fields.licence.keys() <= {*LICENCE_KEYS}, "licence")
-    history = History(origin(fields.source), fields.licence, carried_lost=fields.carried_lost)
+    origin = Origin(fields.source.name, fields.source.commit)
+    history = History(origin, fields.licence, carried_lost=fields.carried_lost)
     for step in steps_of(fields):
         dtype = step.dtype and CODES[step.dtype]
-        history = history.then(Step(dtype, step.quantize, tuple(map(origin, step.adapters))))
+        adapters = tuple(MergedAdapter(one.name, one.commit, one.checksum) for one in step.adapters)
+        history = history.then(Step(dtype, step.quantize, adapters))
     return history
 
 

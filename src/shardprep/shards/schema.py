@@ -18,10 +18,14 @@ class OriginFields(Struct):
     commit: Checksum | None
 
 
+class AdapterFields(OriginFields):
+    checksum: Checksum | None = None
+
+
 class StepFields(Struct):
     dtype: DtypeName | None
     quantize: str | None
-    adapters: list[OriginFields]
+    adapters: list[AdapterFields]
 
 
 class CutFields(Struct):
@@ -63,4 +67,4 @@ class ManifestFields(Struct):
     carried_lost: bool = True
     # Only old formats have these.
     cast: bool = False
-    adapter: OriginFields | list[OriginFields] | None = None
+    adapter: AdapterFields | list[AdapterFields] | None = None

@@ -23,6 +23,7 @@ class Factors:
     scaling: float
     transposed: bool
     experts: int = 1
+    side_by_side: bool = False  # `up` is [outputs, experts * rank] instead
 
     @property
     def rows(self) -> int:
@@ -49,8 +50,11 @@ def _band(factors: Factors, first: int, count: int) -> Array:
     for row in range(0, up.rows, up.step):
         # In small reads, which stay in the page cache for the next pass.
         rows = row_range(up, row, min(up.step, up.rows - row)).whole()
-        wanted = rows.reshape(len(rows), -1, experts)[:, :, first : first + count]
-        band[:, row : row + up.step] = wanted.transpose(2, 0, 1)
+        if factors.side_by_side:
+            by_expert = rows.reshape(len(rows), experts, -1).transpose(1, 0, 2)
+        else:
+            by_expert = rows.reshape(len(rows), -1, experts).transpose(2, 0, 1)
+        band[:, row : row + up.step] = by_expert[first : first + count]
     return band
 
 

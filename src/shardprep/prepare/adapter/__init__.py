@@ -4,7 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import xxhash
+
 from shardprep.base import limits
+from shardprep.base.dtypes import raw_bytes
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import parse_object
 from shardprep.checkpoints.checkpoint import was_not_gathered
@@ -19,6 +22,7 @@ from shardprep.storage.addresses import StrPath, recorded_commit
 from shardprep.storage.files import File
 from shardprep.storage.location import Location, Origin
 from shardprep.storage.opening import open_location
+from shardprep.tensors.floats import all_finite, scratch, widen
 from shardprep.tensors.tensor import Tensor
 
 __all__ = ["CONFIG", "Adapter", "open_adapters"]
@@ -33,7 +37,27 @@ class Adapter:
             raise _not_an_adapter(location)
         self.config = parse_object(location.read(CONFIG, limits.CONFIG_BYTES), f"{label}/{CONFIG}")
         self._settings = Settings(label, self.config)
-        self._tensors, self.files = _read_tensors(location)
+        self._tensors, self.files, is_saved = _read_tensors(location)
+        self.checksum = self._checked_contents(is_saved)
+
+    def _checked_contents(self, is_saved: bool) -> str:
+        """A hash of the trained values, whichever kind of file holds them. All must be finite."""
+        found, digest = sort_keys(self._tensors, self._settings), xxhash.xxh3_128()
+        own = {f"{key}.lora_{k}": t for key, parts in found.loras.items() for k, t in parts.items()}
+        own |= found.tokens | found.copies
+        # A training checkpoint also has the frozen model, which is too much to read twice.
+        others = {name: t for name, t in found.base.items() if is_saved or len(t.shape) < 2}
+        for name, tensor in [*sorted(own.items()), *others.items()]:
+            for block in tensor.blocks():
+                widen(block, values := scratch("adapter", block))
+                if not all_finite(values):
+                    raise self._settings.refusal(
+                        f"has a NaN or an infinity in {name:.200}",
+                        "Its training diverged, or the file is damaged: use an earlier checkpoint.",
+                    )
+                if name in own:
+                    digest.update(raw_bytes(values))
+        return digest.hexdigest()
 
     def merged_into(
         self, config: dict[str, Any], blueprint: Blueprint, tensors: dict[str, Tensor]
@@ -44,15 +68,18 @@ class Adapter:
         return model.config, model.blueprint, model.in_order()
 
 
-def _read_tensors(location: Location) -> tuple[dict[str, Tensor], list[File]]:
-    """From the training checkpoint beside its config, if the adapter's own file is of no use."""
+def _read_tensors(location: Location) -> tuple[dict[str, Tensor], list[File], bool]:
+    """From the training checkpoint beside its config, if the adapter's own file is of no use.
+
+    The flag says that they come from its own file.
+    """
     if weights := next(filter(location.has, _WEIGHTS), None):
         file = location.local_file(weights)
         if not was_not_gathered(tensors := read_weights(file)):
-            return tensors, [file]
+            return tensors, [file], True
     if saves := find_saves(location):
         trained = saves.read()
-        return trained.tensors, trained.files
+        return trained.tensors, trained.files, False
     if weights:
         raise ShardprepError(
             f"{location.label}/{weights} lacks the adapter's weights, as ZeRO-3 leaves a file "

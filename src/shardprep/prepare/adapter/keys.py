@@ -25,6 +25,7 @@ class Sorted:
     base: dict[str, Tensor] = field(default_factory=dict)  # replace the model's own tensors
     copies: dict[str, Tensor] = field(default_factory=dict)  # replace one use of a tensor
     tokens: dict[str, Tensor] = field(default_factory=dict)  # by module: some of its rows
+    wrapped: dict[str, list[str]] = field(default_factory=dict)  # by module: its names in `base`
     # By module, with a `.base_layer` for each wrapper outside this one, and then by part.
     loras: dict[str, dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
 
@@ -40,6 +41,8 @@ def sort_keys(tensors: Mapping[str, Tensor], settings: Settings) -> Sorted:
             name = unwrapped(key).replace(".modules_to_save.", ".")
             is_copy = ".original_module." not in key and settings.trains_a_copy(name)
             (found.copies if is_copy or ".modules_to_save." in key else found.base)[name] = tensor
+            if ".base_layer." in key:
+                found.wrapped.setdefault(key.partition(".base_layer.")[0], []).append(name)
     return found
 
 

@@ -1,6 +1,7 @@
 """Finds the parameter that each pair of factors updates, and which way round it lies."""
 
 import re
+from math import prod
 from typing import NamedTuple
 
 from shardprep import families
@@ -12,6 +13,7 @@ from shardprep.prepare.adapter.model import Model
 from shardprep.prepare.adapter.settings import Settings
 from shardprep.prepare.matching import check_fit, same_values
 from shardprep.tensors.lora import Factors, Sum, WithLora, WithMagnitudes
+from shardprep.tensors.rows import reshaped
 from shardprep.tensors.tensor import Tensor
 from shardprep.tensors.transposed import Transposed
 
@@ -73,14 +75,20 @@ def _factors(
     if down and up and len(shape) in (2, 2 + target.is_direct):
         experts, rows, columns = (1, *shape)[-3:]
         if len(shape) == 3:
-            turned = up.rows != rows if rows != columns else _square_is_turned(model, settings)
+            turned = (
+                up.shape[:1] != (rows,) if rows != columns else _square_is_turned(model, settings)
+            )
         else:
             weight = model.blueprint.weights.get(model.find(target.parameter) or "")
             turned = not target.is_direct and (is_table or bool(weight and weight.output_axis))
+        model_type = str(families.configs_of(model.config)[1].model_type)
+        side_by_side = len(shape) == 3 and settings.is_side_by_side(model_type, target.parameter)
+        if side_by_side and up.shape[1:] == (experts, rank):  # so saved that peft refuses it
+            up = reshaped(up, (up.shape[0], prod(up.shape[1:])))
         outputs, inputs = (columns, rows) if turned else (rows, columns)
         fit = (down.shape, up.shape) == ((rank * experts, inputs), (outputs, rank * experts))
         if fit and not down.rows % experts and down.dtype in FLOATS and up.dtype in FLOATS:
-            return Factors(down, up, scaling, turned, experts)
+            return Factors(down, up, scaling, turned, experts, side_by_side)
     raise ShardprepError(
         f"The adapter's factors for {module} do not make a rank-{rank} update of shape "
         f"{list(shape)}. Check that --model is the base it was trained on."

@@ -7,6 +7,7 @@ from shardprep.prepare.adapter.keys import Sorted
 from shardprep.prepare.adapter.low_rank import add_loras, target_of
 from shardprep.prepare.adapter.model import Model
 from shardprep.prepare.adapter.settings import Settings
+from shardprep.prepare.adapter.targets import check_complete, drop_untargeted
 from shardprep.prepare.matching import check_fit
 from shardprep.tensors.lora import WithRows
 from shardprep.tensors.rows import row_range
@@ -20,6 +21,8 @@ _SAVE_THEM = (
 
 def merge(model: Model, found: Sorted, settings: Settings) -> None:
     _check_places(model, found, settings)
+    drop_untargeted(model, found, settings)
+    check_complete(model, found, settings)
     if (size := _vocabulary(model, found, settings)) != model.vocabulary:
         say(f"{settings.label} takes the vocabulary from {model.vocabulary} to {size} tokens.")
         model.resize(size)

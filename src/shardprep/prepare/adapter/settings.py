@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from shardprep.base.errors import ShardprepError
+from shardprep.prepare.adapter import unsloth
 
 CONFIG = "adapter_config.json"
 _MERGE_FIRST = "Merge it with peft's merge_and_unload, save the result, and split that."
@@ -18,8 +19,12 @@ _UNDERSTOOD = {
     *("modules_to_tie", "target_modules_to_tie"),
     *("layers_to_transform", "layers_pattern", "lora_dropout", "inference_mode", "task_type"),
     *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "eva_config", "merge_weights"),
+    *("megatron_core", "qalora_group_size", "merge_weights", *unsloth.KEYS),
+    # These count only with their own `init_lora_weights`.
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
 }
+# Variants that even an empty object switches on.
+_VARIANTS = ("arrow_config", "kasa_config", "monteclora_config", "use_bdlora", "velora_config")
 # The other initialisations (PiSSA, OLoRA, LoftQ, ...) also change the base weights.
 _HARMLESS_VALUES = {
     "bias": ("none", "all", "lora_only"),
@@ -33,9 +38,16 @@ class Settings:
         if (kind := values.get("peft_type")) != "LORA":
             raise self.refusal(f"is of type {kind!s:.40}, and only LORA can be merged")
         for key, value in values.items():
-            if value and key not in _UNDERSTOOD and value not in _HARMLESS_VALUES.get(key, ()):
+            is_set = (
+                bool(value) or type(value) in (int, float) or (key in _VARIANTS and value == {})
+            )
+            if is_set and key not in _UNDERSTOOD and value not in _HARMLESS_VALUES.get(key, ()):
                 raise self.refusal(f"sets {key:.60}={value!r:.60}, which shardprep can't merge")
         self.has_magnitudes = bool(values.get("use_dora"))
+        self.has_biases = bool(values.get("lora_bias"))
+        self.trains_tokens = bool(values.get("trainable_token_indices"))
+        # Otherwise its targets depend on the classes of the model's layers, or on peft's defaults.
+        self.names_modules = str(values.get("target_modules")).lower() not in ("none", "all-linear")
         self.keeps_ties = bool(values.get("ensure_weight_tying"))
         self.base, self.task = str(values.get("base_model_name_or_path")), values.get("task_type")
         # Releases before 0.18 did not record it.
@@ -47,7 +59,34 @@ class Settings:
         if rank <= 0:
             raise self._unusable("r or rank_pattern")
         divisor = math.sqrt(rank) if self._values.get("use_rslora") else rank
-        return rank, self._of(name, "alpha_pattern", "lora_alpha") / divisor
+        alpha = self._of(name, "alpha_pattern", "lora_alpha")
+        if alpha == self._values.get("lora_alpha") == 0:
+            raise self.refusal(
+                "has lora_alpha 0, with which it changes nothing",
+                f"Some exporters write that: put the training run's value in its {CONFIG}.",
+            )
+        return rank, alpha / divisor
+
+    def targets_module(self, name: str, is_table: bool) -> bool:
+        """As peft decides it. `is_table` for the embedding and the head."""
+        if self._matches("exclude_modules", name) or self.trains_a_copy(f"{name}."):
+            return False
+        if not self.names_modules:
+            return not (is_table and self._values.get("target_modules"))
+        if not self._matches("target_modules", name):
+            return False
+        targets, layers = self._values["target_modules"], self._values.get("layers_to_transform")
+        if isinstance(targets, str) or name in targets or layers in (None, []):
+            return True
+        return self._layer_of(name) in (layers if isinstance(layers, list) else [layers])
+
+    def is_side_by_side(self, model_type: str, name: str) -> bool:
+        """Whether each expert's columns of `lora_B` are, where peft would interleave them."""
+        try:
+            return unsloth.is_side_by_side(self._values, model_type, name.rpartition(".")[2])
+        except ValueError as key:
+            cause = f"has a {key} that does not tell how the factors for {name} are ordered"
+            raise self.refusal(cause, "Merge it with Unsloth, and split the result.") from None
 
     def targets_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{end}") for end in self._names("target_parameters"))
@@ -64,6 +103,26 @@ class Settings:
         if not (isinstance(indices, list) and all(type(index) is int for index in indices)):
             raise self._unusable("trainable_token_indices")
         return indices
+
+    def _matches(self, key: str, name: str) -> bool:
+        """A string is a pattern for the whole name, and a list holds endings."""
+        if not isinstance(pattern := self._values.get(key), str):
+            return any(f".{name}".endswith(f".{end}") for end in self._names(key))
+        try:
+            return bool(re.fullmatch(pattern, name))
+        except re.error:
+            raise self._unusable(key) from None
+
+    def _layer_of(self, name: str) -> int | None:
+        given = self._values.get("layers_pattern")
+        lists = [given] if given and isinstance(given, str) else self._names("layers_pattern")
+        try:
+            for before in [rf"(?:^|.*?\.){one}" for one in lists] or [r".*?\.[^.]*"]:
+                if found := re.match(rf"{before}\.(?P<layer>\d+)\.", name):
+                    return int(found["layer"] or -1)
+        except re.error:
+            raise self._unusable("layers_pattern") from None
+        return None
 
     def _names(self, key: str) -> list[Any]:
         if not isinstance(names := self._values.get(key) or [], list):
