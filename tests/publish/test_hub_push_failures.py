@@ -20,7 +20,7 @@ QUOTA = "Private repository storage limit reached, please upgrade your plan"
 def test_a_forced_push_that_fails_says_why_and_leaves_the_old_shards(transport, hub, tmp_path):
     cases = {  # which requests, their reply, and what the message must say
         "quota": ("xet-write|/lfs/", refusal(403, QUOTA), f"HTTP 403: {QUOTA}\\). Put that right"),
-        "commit": (
+        "secret": (
             "/commit/",
             refusal(400, "A file has a secret"),
             "HTTP 400: A file has a secret",

@@ -43,7 +43,7 @@ def _underlying(error: BaseException, token: str | bool | None) -> BaseException
     """The failure that the client wrapped, or that Xet reported without its reason."""
     wraps = isinstance(error, errors.LocalEntryNotFoundError | RuntimeError)
     is_from_the_network = isinstance(error.__cause__, errors.OfflineModeIsEnabled | httpx.HTTPError)
-    wraps |= isinstance(error, ValueError) and is_from_the_network  # a forced download's
+    wraps |= type(error) is ValueError and is_from_the_network  # a forced download's
     if error.__cause__ and (wraps or isinstance(error.__cause__, errors.HfHubHTTPError)):
         return error.__cause__
     if not isinstance(error, httpx.HTTPError) and (route := _XET_TOKEN_ROUTE.search(str(error))):
