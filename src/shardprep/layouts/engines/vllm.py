@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
+from shardprep.base.dtypes import FLOATS
 from shardprep.geometry.plan import Plan
 from shardprep.layouts.engines.entries import key_of
 from shardprep.layouts.engines.model import DEEPSEEK_ROUTING, EMBEDDING, HEAD, Model, Scalar
@@ -96,8 +97,9 @@ class Vllm(ShardedState):
             key, share = key_of(entry.name), entry.pieces(plan.tp).shapes[0]
             if f"{_SHARED}gate." in key:
                 settings["model-impl"] = "transformers"
-            elif key.endswith("w2_weight") and share[-1] % _EXPERT_GRAIN:
-                settings["moe-backend"] = "triton"  # which pads nothing
+            elif key.endswith("w2_weight") and entry.dtype in FLOATS and share[-1] % _EXPERT_GRAIN:
+                # It pads nothing. No kernel pads FP8 before loading, and Triton's needs Ada for it.
+                settings["moe-backend"] = "triton"
         return settings
 
 
