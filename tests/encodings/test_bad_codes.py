@@ -2,12 +2,14 @@
 
 import json
 import re
+from functools import partial
 
 import peft
 import pytest
 import torch
 
 import shardprep
+from support import packers
 from support.models import plain_model, read_tensors, write_checkpoint
 from support.quantized import KINDS, quantize
 
@@ -76,7 +78,7 @@ def test_a_group_index_that_is_out_of_order_unannounced(tiny, tmp_path):
     """Only the first index is read beforehand."""
 
     def packer(name):
-        return KINDS["gptq act-order" if name.startswith(UP) else "gptq"][0]
+        return partial(packers.gptq, act_order=name.startswith(UP))
 
     source, exact = quantize(tiny("llama"), tmp_path, "gptq", packer=packer)
     with pytest.raises(shardprep.ShardprepError, match=f'{UP}.g_idx.*"desc_act": true.*--force'):

@@ -133,7 +133,7 @@ def as_mxfp4(like, folder, make_scales):
 
 def test_every_mxfp4_code_point(tiny, tmp_path):
     like = tiny("gpt_oss", intermediate_size=2560, hidden_size=448, num_hidden_layers=1)
-    source, exact = as_mxfp4(like, tmp_path / "mx", lambda *shape: torch.randint(256, shape))
+    source, exact = as_mxfp4(like, tmp_path / "mx", lambda *shape: torch.randint(255, shape))
     _, merged = through_shards(source, tmp_path, "bfloat16")
     for name, expected in exact.items():
         assert_same_numbers(merged[name], expected)

@@ -52,8 +52,8 @@ ENGINE_KINDS = {
         ),
     ),
     "AWQ": (packers.awq, KINDS["awq"][1] | {"zero_point": True}),
-    "GPTQ": (packers.gptq, _gptq(64)),
-    "GPTQ by channel": (partial(packers.gptq, size=-1), _gptq(-1)),
+    "GPTQ": (partial(packers.gptq, sym=True), _gptq(64)),
+    "GPTQ by channel": (partial(packers.gptq, size=-1, sym=True), _gptq(-1)),
 }
 
 

@@ -47,11 +47,12 @@ def fp8(weight, tile=None, suffix=".weight_scale", shape=None, exponents=False, 
     return members, codes.float() * spread
 
 
-def _integers(weight, bits, groups):
+def _integers(weight, bits, groups, sym=False):
     """Scales and zero points `[outputs, groups]`, and the weight rounded to them."""
     count, middle = int(groups.max()) + 1, 2 ** (bits - 1)
     scales = (weight.abs().max() / middle * (0.6 + torch.rand(len(weight), count))).half()
     zeros = torch.randint(middle - 2, middle + 3, scales.shape).float()
+    zeros = torch.full_like(zeros, middle) if sym else zeros
     each, offset = scales.float()[:, groups], zeros[:, groups]
     linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
     linear.weight.data = ((weight / each + offset).round().clamp(0, 2**bits - 1) - offset) * each
@@ -65,11 +66,11 @@ def awq(weight, size=32):
     return {f".{name}": tensor for name, tensor in packed.named_buffers()}, linear.weight.data
 
 
-def gptq(weight, bits=4, size=64, act_order=False, version=1):
+def gptq(weight, bits=4, size=64, act_order=False, version=1, sym=False):
     outputs, inputs = weight.shape
     groups = torch.arange(inputs) // (inputs if size == -1 else size)
     groups = groups[torch.randperm(inputs)] if act_order else groups
-    linear, scales, zeros = _integers(weight, bits, groups)
+    linear, scales, zeros = _integers(weight, bits, groups, sym)
     packer = _module_alone("auto_gptq.nn_modules.qlinear.qlinear_cuda").QuantLinear
     packed = packer(bits, size, inputs, outputs, bias=False)
     packed.pack(linear, scales, zeros, groups.int())

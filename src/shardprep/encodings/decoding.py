@@ -126,7 +126,7 @@ class _Decoded(Tensor):
                     apply(np.subtract, out, zeros[:, : scales.shape[1]])
                 elif encoding.zero:
                     out -= encoding.zero
-                apply(np.multiply, out, scales)
+                apply(np.divide if encoding.inverse_scales else np.multiply, out, scales)
             yield out
 
     def _zeros(

@@ -66,6 +66,7 @@ class Encoding(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     low_zeros: Literal["", "each", "word"] = ""
     lanes: tuple[_Small, ...] = ()  # where each of a word's codes lies, if not from the low bits up
     divides: bool = False  # by its factor
+    inverse_scales: bool = False  # it divides by its scales
     tail: _Small = 0  # the source divides the codes' last axis into runs of this length
 
     @property

@@ -9,14 +9,16 @@ import msgspec
 
 from shardprep.base.dtypes import FLOATS
 from shardprep.base.errors import ShardprepError
+from shardprep.encodings.checked import checked, is_shuffled, out_of_order
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Encoding, Target
 from shardprep.encodings.formats import READERS
-from shardprep.encodings.groups import CheckedGroups, is_shuffled
+from shardprep.encodings.schemes import SELF_EVIDENT, Claim, Declared, Scheme
 from shardprep.encodings.settings import Settings, refusal
-from shardprep.encodings.stored import Found, Misfit
+from shardprep.encodings.stored import Found, Misfit, OtherKind
 from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.axes import shape_of
+from shardprep.geometry.cuts import Shape
 from shardprep.storage.files import Extent, gather_neighbours
 from shardprep.tensors.rows import reshaped
 from shardprep.tensors.tensor import Tensor
@@ -55,30 +57,32 @@ def coded_weights(stored: Mapping[str, Tensor]) -> dict[str, tuple[str, str]]:
 
 
 def fold(
-    stored: Mapping[str, Tensor], settings: Settings, find: Callable[[str], Target | None]
+    stored: Mapping[str, Tensor], declared: Declared, find: Callable[[str], Target | None]
 ) -> dict[str, Tensor]:
     """`find` gives a stored name's logical weight. What has none is left for matching to judge."""
-    settings.check_computation()
+    settings = declared.settings
     if any(map(_BITSANDBYTES.search, stored)):
         raise refusal("bitsandbytes")
+    settings.check()
     tensors, shuffled, scattered = dict(stored), None, list[Extent]()
-    read = cache(_read)
+    read, is_borne_out, strays = cache(_read), False, list[ShardprepError]()
     for logical, (stem, suffix) in coded_weights(stored).items():
         if (target := find(logical)) is None or len(target.shape) not in (2, 3):
             continue
-        settings.check_method()
+        claim = declared.claim(stem)
         own = {s: stored[stem + s] for s in (suffix, *_OTHER_MEMBERS) if stem + s in stored}
-        if shuffled is None and (index := next(filter(None, map(own.get, _GROUP_INDICES)), None)):
-            shuffled = is_shuffled(settings, index)
+        if shuffled is None and (index := next((s for s in _GROUP_INDICES if s in own), None)):
+            shuffled = is_shuffled(own[index])
+            if shuffled and claim.schemes and claim.schemes[0].act_order is False:
+                raise out_of_order(stem + index)
         facts = tuple((s, tensor.dtype, tensor.shape) for s, tensor in own.items())
-        declared = bool(settings.values.get("desc_act") and settings.method == "gptq")
-        try:
-            encoding = read(Found(target, facts, settings, bool(shuffled or declared)))
-        except Misfit as misfit:
-            raise ShardprepError(
-                f"{stem}{misfit.args[0]} {misfit.args[1]}. Download the checkpoint again, check "
-                "its quantization_config, or use the unquantized model."
-            ) from None
+        scheme, encoding, misfit = read(target, facts, settings, claim, bool(shuffled))
+        if misfit is None:
+            is_borne_out = True
+        elif encoding is None or not strays:
+            strays.append(_contradiction(stem, misfit, claim))
+        if encoding is None:
+            raise strays[-1]
         members = [tensors.pop(member) for member in encoding.names(logical)]
         if logical in tensors:
             raise ShardprepError(
@@ -86,21 +90,51 @@ def fold(
                 "older save."
             )
         scattered += filter(None, (member.extent for member in members[1:]))
-        tensors[logical] = _encoded(stem, encoding, target, members)
+        members[0] = reshaped(members[0], shape_of(encoding.members[0].follow(target.shape)))
+        tensors[logical] = Encoded(encoding, checked(stem, encoding, members, scheme.symmetric))
+    if strays and not is_borne_out:
+        raise strays[0]
     gather_neighbours(scattered)
     return tensors
 
 
-def _read(found: Found) -> Encoding:
-    for reader in READERS:
-        if encoding := reader(found):
-            return msgspec.structs.replace(encoding, shape=found.target.shape)
-    raise refusal(found.settings.method)
+def _read(
+    target: Target,
+    facts: tuple[tuple[str, str, Shape], ...],
+    settings: Settings,
+    claim: Claim,
+    shuffled: bool,
+) -> tuple[Scheme, Encoding | None, Misfit | None]:
+    """The misfit is with the claim. An encoding beside it is of another kind, and self-evident."""
+    kinds = () if claim.excluded_by else [scheme.name for scheme in claim.schemes]
+    others = () if claim.is_by_name else (one for one in SELF_EVIDENT if one.name not in kinds)
+    misfits: list[Misfit] = []
+    for scheme in (*claim.schemes, *others):
+        act_order = shuffled if scheme.act_order is None else scheme.act_order
+        found = Found(target, facts, settings, scheme, act_order)
+        try:
+            encoding = next(filter(None, (reader(found) for reader in READERS)), None)
+        except Misfit as misfit:
+            misfits.append(misfit)
+            continue
+        if encoding is None:
+            raise refusal(settings.method)
+        encoding = msgspec.structs.replace(encoding, shape=target.shape)
+        if claim.schemes and scheme not in claim.schemes:
+            return scheme, encoding, misfits[0]
+        if claim.excluded_by:
+            return scheme, None, Misfit(facts[0][0], "is quantized")
+        return scheme, encoding, None
+    return scheme, None, min(misfits, key=lambda misfit: isinstance(misfit, OtherKind))
 
 
-def _encoded(stem: str, encoding: Encoding, target: Target, members: list[Tensor]) -> Encoded:
-    members[0] = reshaped(members[0], shape_of(encoding.members[0].follow(target.shape)))
-    if (last := encoding.members[-1]).suffix in _GROUP_INDICES:
-        size = encoding.members[1].per(target.input_axis) or target.shape[target.input_axis]
-        members[-1] = CheckedGroups(members[-1], stem + last.suffix, size, last.role == "groups")
-    return Encoded(encoding, tuple(members))
+def _contradiction(stem: str, misfit: Misfit, claim: Claim) -> ShardprepError:
+    if claim.excluded_by:
+        said = f"{claim.excluded_by} in the quantization config leaves it out"
+    else:
+        declared = " or ".join(dict.fromkeys(map(str, claim.schemes))) or "nothing of it"
+        said = f"the quantization config declares {declared}"
+    return ShardprepError(
+        f"{stem}{misfit.args[0]} {misfit.args[1]}, and {said}. Download the checkpoint again, "
+        "correct its quantization config, or use the unquantized model."
+    )

@@ -1,21 +1,18 @@
-"""What a checkpoint says of its own quantization, which its tensors may not bear out."""
+"""What a checkpoint says of its own quantization, in config.json and the files beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeGuard
+from typing import Any
 
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import parse_object
+from shardprep.encodings.encoding import Encoding
+from shardprep.encodings.keys import AT_RUN_TIME, check_keys
 from shardprep.storage.location import Location
 
-# Where tools put the settings when config.json has none, and the key that holds them there.
-SETTINGS_FILES = {
-    "hf_quant_config.json": "quantization",
-    "quantize_config.json": "",
-    "quant_config.json": "",
-}
+SETTINGS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 _READABLE = (
@@ -25,11 +22,28 @@ _READABLE = (
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8", "MXFP4", "NVFP4", "W4A16_NVFP4"),
     "MIXED_PRECISION",
 )
+_OF_FLOATS = ("dense", "compressed-tensors", "modelopt")  # methods that name no codes
+_INNER = ("quantization", "quantization_config")  # some tools put their settings under one of these
+# Each row is one setting, in all its spellings. Wherever it is given, it must have one value.
+_AGREEING = (
+    *(("bits", "w_bit"), ("group_size", "q_group_size"), ("checkpoint_format", "format")),
+    *(("sym",), ("zero_point",), ("desc_act",), ("quant_algo",), ("weight_block_size",)),
+    ("weight_scale_method",),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Settings:
-    values: Mapping[str, Any]
+    places: Mapping[str, Mapping[str, Any]]  # each place that has some, config.json first
+    expert_dtype: object = None  # DeepSeek-V4 has it beside its quantization_config
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """Those of all places. A null is kept only where no place has a value."""
+        values: dict[str, Any] = {}
+        for own in self.places.values():
+            values |= {key: value for key, value in own.items() if values.get(key) is None}
+        return values
 
     @cached_property
     def method(self) -> str:
@@ -41,62 +55,96 @@ class Settings:
         implied = (
             "awq" if "w_bit" in values else "gptq" if "bits" in values else "an unknown method"
         )
-        method = values.get("quant_algo") or values.get("quant_method", implied)
+        method = values.get("quant_algo") or values.get("quant_method") or values.get("method")
+        method = method or implied
         return str(values.get("format", method) if method == "compressed-tensors" else method)
 
     @cached_property
     def groups(self) -> list[dict[str, Any]]:
-        """compressed-tensors' schemes: each has `targets` and `weights`."""
+        """compressed-tensors' `config_groups`, which ModelOpt writes too."""
         groups = self.values.get("config_groups")
         found = groups.values() if isinstance(groups, dict) else ()
-        return [g for g in found if isinstance(g, dict) and isinstance(g.get("weights"), dict)]
-
-    @cached_property
-    def blocks(self) -> list[tuple[int, int]]:
-        found = [group["weights"].get("block_structure") for group in self.groups]
-        sizes = [size for size in (self.values.get("weight_block_size"), *found) if size]
-        pairs = [size for size in sizes if isinstance(size, list) and len(size) == 2]
-        return [(rows, columns) for rows, columns in pairs if _is_size(rows) and _is_size(columns)]
+        return [group for group in found if isinstance(group, dict)]
 
     @property
-    def is_asymmetric(self) -> bool:
-        """Whether every integer weight must have zero points."""
-        schemes = [group["weights"] for group in self.groups]
-        return {s.get("symmetric", True) for s in schemes if s.get("type") != "float"} == {False}
+    def has_inverse_scales(self) -> bool:
+        """GPTQModel's FP8, where that is the only meaning that it has."""
+        return any(map(self.values.get, ("weight_scale_semantics", "weight_scale_method")))
 
-    def group_size(self, inputs: int, count: int) -> int:
-        """How many inputs share each of `count` scales. The last group may be short."""
-        declared = [self.values.get("group_size"), self.values.get("q_group_size")]
-        declared += [group["weights"].get("group_size") for group in self.groups]
-        fitting = (size for size in declared if _is_size(size) and -(-inputs // size) == count)
-        return next(fitting, max(1, inputs // max(1, count)))
+    def check(self) -> None:
+        """What holds even for floats, whose settings are often left over from another tool."""
+        self.check_computation()
+        if self.method in (*_READABLE, *_OF_FLOATS):
+            for where, values in self.places.items():
+                check_keys(values, where)
 
-    def check_method(self) -> None:
+    def check_for_codes(self) -> None:
         if self.values and self.method not in _READABLE:
             raise refusal(self.method)
+        self.check()
+        places = self.places.items()
+        _agree({tool: f"{where} is for {tool}" for where, own in places if (tool := _tool(own))})
+        for keys in _AGREEING:
+            given = ((where, key, own.get(key)) for where, own in places for key in keys)
+            _agree({str(v).lower(): f"{w} sets {k} to {v}" for w, k, v in given if v is not None})
 
-    def check_computation(self) -> None:
-        if self.values.get("transform_config") or self.values.get("quantization_mode") == "online":
+    def check_shards(self, encodings: Iterable[Encoding]) -> None:
+        """Earlier releases cut some checkpoints without knowing what their settings meant."""
+        self.check_computation()
+        is_fp8 = (encoding.name == "FP8" and not encoding.inverse_scales for encoding in encodings)
+        if self.has_inverse_scales and any(is_fp8):
             raise ShardprepError(
-                "This checkpoint's quantization_config changes what the model computes as it runs "
-                "(transforms, or online quantization), which shardprep cannot do. Split the "
-                "unquantized model instead. If this is that model, remove the quantization_config."
+                "These shards were cut by a release that ignored weight_scale_semantics. Split "
+                "their source again with --force. `shardprep merge` gives it back, with no --dtype."
             )
 
+    def check_computation(self) -> None:
+        for where, values in self.places.items():
+            online = ["quantization_mode"] * (values.get("quantization_mode") == "online")
+            for key in (*filter(values.get, AT_RUN_TIME), *online):
+                raise ShardprepError(
+                    f"{where} sets {key}, which changes what the model computes as it runs. "
+                    "shardprep cannot do that. Split the unquantized model instead. If this is "
+                    "that model, remove the setting."
+                )
 
-def _is_size(value: Any) -> TypeGuard[int]:
-    return type(value) is int and 0 < value < 2**31
+
+def _tool(values: Mapping[str, Any]) -> str | None:
+    method = values.get("quant_method")
+    is_modelopt = values.get("quant_algo") or method in ("fp8", "modelopt")  # it keeps FP8's label
+    return "FP8 or ModelOpt" if is_modelopt else method
+
+
+def _agree(statements: Mapping[str, str]) -> None:
+    """By the value that each one gives."""
+    if len(statements) > 1:
+        raise ShardprepError(
+            f"{', but '.join(statements.values()):.400}. Correct the one that is wrong, or remove "
+            "a file that is left over from another checkpoint."
+        )
 
 
 def read_settings(location: Location, config: Mapping[str, Any]) -> Settings:
-    holders = [c for c in (config, config.get("text_config")) if isinstance(c, Mapping)]
-    values = next((c[key] for c in holders for key in CONFIG_KEYS if c.get(key)), None)
-    for name, key in SETTINGS_FILES.items():
-        if not values and location.has(name):
-            data = location.read(name, limits.CONFIG_BYTES)
-            values = parse_object(data, f"{location.label}/{name}")
-            values = values.get(key, values)
-    return Settings(values if isinstance(values, dict) else {"unknown": values} if values else {})
+    holders: dict[str, Any] = {"": config, "text_config.": config.get("text_config")}
+    places = {
+        f"config.json's {path}{key}": holder.get(key)
+        for path, holder in holders.items()
+        for key in (CONFIG_KEYS if isinstance(holder, Mapping) else ())
+    }
+    for name in filter(location.has, SETTINGS_FILES):
+        data = location.read(name, limits.CONFIG_BYTES)
+        places[name] = parse_object(data, f"{location.label}/{name}")
+    given = {where: _flat(values) for where, values in places.items() if values}
+    return Settings(given, config.get("expert_dtype"))
+
+
+def _flat(values: Any) -> dict[str, Any]:
+    if not isinstance(values, dict):
+        return {"unknown": values}
+    flat = {key: value for key, value in values.items() if key not in _INNER}
+    for inner in filter(None, map(values.get, _INNER)):
+        flat |= _flat(inner)
+    return flat
 
 
 def without_settings(config: Mapping[str, Any]) -> dict[str, Any]:

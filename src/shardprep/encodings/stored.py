@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardprep.encodings.encoding import Along, Member, MemberRole, Target
+from shardprep.encodings.schemes import Scheme
 from shardprep.encodings.settings import Settings
 from shardprep.geometry.cuts import Shape
 
@@ -14,6 +15,7 @@ class Found(NamedTuple):
     target: Target
     tensors: tuple[tuple[str, str, Shape], ...]
     settings: Settings
+    scheme: Scheme  # what they must bear out
     shuffled: bool  # whether its inputs are assigned to groups out of order
 
     def first(self, *suffixes: str) -> str | None:
@@ -39,9 +41,21 @@ class Found(NamedTuple):
             raise Misfit(suffix, f"has shape {list(shape)}, where {list(expected)} would fit")
         return member
 
+    def expect(self, name: str, codes: str) -> None:
+        """The kind of weight that the tensors are, as their names and types tell."""
+        if name != self.scheme.name:
+            raise OtherKind(codes, f"holds {name} codes")
+
+    def scale_groups(self, copied: bool = False) -> Along | int:
+        """The scales' axis along the inputs."""
+        size = self.scheme.tile[1]
+        return self.target.inputs(size, copied) if size else 1
+
     def groups(self, suffix: str) -> list[Member]:
         """The index of each input's group, if that is stored. In order, it says nothing new."""
         if not self.first(suffix):
+            if self.scheme.act_order and self.scale_groups() != 1:
+                raise Misfit(suffix, "is missing")
             return []
         role: MemberRole = "groups" if self.shuffled else "spare"
         return [self.member(role, suffix, Along(self.target.input_axis), types=("I32", "I64"))]
@@ -57,8 +71,5 @@ class Misfit(Exception):
     """Its arguments are a member's suffix and what is wrong with it."""
 
 
-def matrix_of(found: Found, suffix: str) -> tuple[int, int]:
-    shape = found.shape(suffix)
-    if len(shape) != len(found.target.shape) or 0 in shape:
-        raise Misfit(suffix, f"has shape {list(shape)}, which does not fit its weight")
-    return shape[-2], shape[-1]
+class OtherKind(Misfit):
+    """The tensors are not even of the scheme's kind."""

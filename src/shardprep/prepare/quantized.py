@@ -4,11 +4,13 @@ from functools import cache
 from typing import NamedTuple
 
 from shardprep.base.dtypes import FLOATS
-from shardprep.encodings.declared import Declared
+from shardprep.encodings.checked import CheckedScales
+from shardprep.encodings.declared import declared_encoding
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Target, target_of
 from shardprep.encodings.quantizing import quantizable
 from shardprep.encodings.recognition import coded_weights, fold, spare_names
+from shardprep.encodings.schemes import Declared
 from shardprep.encodings.settings import Settings
 from shardprep.encodings.stacks import as_encoded, as_stored, is_routed
 from shardprep.families.blueprint import Blueprint
@@ -38,7 +40,7 @@ def folded(usual: Blueprint, stored: dict[str, Tensor], settings: Settings, keep
             return target_of(own, blueprint.weights[own])
         return Target(shape, 0) if (shape := blueprint.copy_shapes.get(key)) else None
 
-    tensors = fold(stored, settings, find)
+    tensors = fold(stored, Declared(settings, blueprint.bare), find)
     is_coded = any(isinstance(tensor, Encoded) for tensor in tensors.values())
     spare = {
         n: tensors.pop(n) for n in spare_names(tensors, blueprint, settings.values or is_coded)
@@ -54,6 +56,7 @@ def folded(usual: Blueprint, stored: dict[str, Tensor], settings: Settings, keep
             and tensors[name].dtype in FLOATS
         ):
             tensors[name] = as_encoded(tensors[name])
+    spare |= {n: CheckedScales(t, n) for n, t in spare.items() if "scale" in n.rpartition(".")[2]}
     return Folded(blueprint, tensors, _renamed(spare, blueprint))
 
 
@@ -68,7 +71,7 @@ def _renamed(spare: dict[str, Tensor], blueprint: Blueprint) -> dict[str, Tensor
     return renamed
 
 
-def declared_weights(blueprint: Blueprint, declared: Declared) -> dict[str, Tensor]:
+def declared_weights(blueprint: Blueprint, settings: Settings) -> dict[str, Tensor]:
     """Those that a config says are quantized, with shapes and no values."""
     members = cache(
         lambda encoding: tuple(
@@ -76,9 +79,11 @@ def declared_weights(blueprint: Blueprint, declared: Declared) -> dict[str, Tens
             for member in encoding.members
         )
     )
-    weights: dict[str, Tensor] = {}
+    declared, weights = Declared(settings, blueprint.bare), dict[str, Tensor]()
     for name in blueprint.weights:
         target = quantizable(blueprint, name)
-        if encoding := target and declared.encoding(name, target, is_routed(blueprint, name)):
+        scheme = target and declared.likeliest(name, is_routed(blueprint, name))
+        if target and scheme:
+            encoding = declared_encoding(scheme, target, name.endswith(".weight"))
             weights[name] = Encoded(encoding, members(encoding))
     return weights

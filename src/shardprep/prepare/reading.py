@@ -21,7 +21,6 @@ from shardprep.checkpoints.checkpoint import (
 )
 from shardprep.checkpoints.shard_folder import read_shard_folder
 from shardprep.checkpoints.with_config import with_config
-from shardprep.encodings.declared import Declared
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.recognition import spare_names
 from shardprep.encodings.settings import read_settings
@@ -101,7 +100,9 @@ def read_source(location: Location, has_adapter: bool = False, keep: bool = True
     if not has_adapter and location.has(ADAPTER_CONFIG):
         raise ShardprepError(f"{location.label} has an {ADAPTER_CONFIG}. {ADAPTER_ADVICE}")
     if location.has(MANIFEST):
-        return read_shards(location, keep, families.vet)
+        shards = read_shards(location, keep, families.vet)
+        read_settings(location, config).check_shards(shards.model.encodings.values())
+        return shards
     notes += [] if has_adapter else unused_adapters(location)
     blueprint = families.describe(config)
     checkpoint, settings = read_checkpoint(location, config), read_settings(location, config)
@@ -129,6 +130,8 @@ def read_shards(
     blueprint, checkpoint = families.describe(config), read_shard_folder(location, manifest)
     vet(blueprint, config)
     stored, (as_stored, encodings) = checkpoint.tensors, stored_form(manifest, blueprint)
+    if not keep:
+        read_settings(location, config).check_shards(encodings.values())
     for name, encoding in encodings.items():
         stored[name] = Encoded(encoding, tuple(map(stored.pop, encoding.names(name))))
     loaded = manifest.without_carried
@@ -168,7 +171,7 @@ def read_source_or_config(location: Location, keep: bool = True) -> Source:
         if name not in blueprint.tied
     }
     if settings.values:
-        tensors |= declared_weights(blueprint, Declared(settings, config, blueprint))
+        tensors |= declared_weights(blueprint, settings)
     note = "There are no weights here: sizes come from config.json, for the text model."
     return Source(_matched(config, blueprint, tensors), [], [note])
 

@@ -3,7 +3,7 @@
 from shardprep.base.dtypes import FLOATS
 from shardprep.encodings.encoding import Along, Encoding
 from shardprep.encodings.settings import refusal
-from shardprep.encodings.stored import Found, matrix_of
+from shardprep.encodings.stored import Found
 
 _LANES = (0, 4, 1, 5, 2, 6, 3, 7)
 
@@ -12,13 +12,15 @@ def read_awq(found: Found) -> Encoding | None:
     target, values = found.target, found.settings.values
     if found.settings.method != "awq" or not found.first(".qweight"):
         return None
-    form = str(values.get("version") or values.get("format") or "gemm").lower()
-    if values.get("backend") == "llm-awq":
-        form = "llm-awq"
-    if not form.endswith("gemm") or values.get("bits", values.get("w_bit", 4)) != 4:
-        raise refusal(f"AWQ ({form}, {values.get('bits', values.get('w_bit', 4))} bits)")
-    inputs = target.shape[target.input_axis]
-    groups = target.inputs(found.settings.group_size(inputs, matrix_of(found, ".scales")[0]))
+    forms = [
+        str(values.get(k) or "gemm").lower() for k in ("version", "format", "checkpoint_format")
+    ]
+    forms += ["llm-awq"] * (values.get("backend") == "llm-awq")
+    others = [form for form in forms if not form.endswith("gemm")]
+    found.expect("AWQ", ".qweight")
+    if others or found.scheme.bits != 4:
+        raise refusal(f"AWQ ({next(iter(others), 'gemm')}, {found.scheme.bits} bits)")
+    groups = found.scale_groups()
     along_inputs = Along(target.input_axis)
     members = (
         found.member("codes", ".qweight", along_inputs, target.outputs(8), types=("I32",)),

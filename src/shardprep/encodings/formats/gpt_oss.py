@@ -9,6 +9,7 @@ _TAIL = 16
 def read_gpt_oss(found: Found) -> Encoding | None:
     if not found.first("_blocks"):
         return None
+    found.expect("MXFP4", "_blocks")
     target = found.target
     along = target.axes(target.outputs(), Along(target.input_axis, 2 * _TAIL))
     found.member("codes", "_blocks", *along, _TAIL, types=("U8",))

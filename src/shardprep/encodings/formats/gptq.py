@@ -5,7 +5,7 @@ from typing import Any
 from shardprep.base.dtypes import FLOATS
 from shardprep.encodings.encoding import Along, Encoding, Kind
 from shardprep.encodings.settings import refusal
-from shardprep.encodings.stored import Found, Misfit, matrix_of
+from shardprep.encodings.stored import Found, Misfit
 
 
 def read_gptq(found: Found) -> Encoding | None:
@@ -17,17 +17,12 @@ def read_gptq(found: Found) -> Encoding | None:
         raise refusal("GPTQ or AWQ, and its config does not say which")
     if form not in ("gptq", "gptq_v2") or values.get("is_marlin_format"):
         raise refusal(f"GPTQ, repacked for {'marlin' if form == 'gptq' else form}")
-    inputs, (words, _) = target.shape[target.input_axis], matrix_of(found, ".qweight")
-    # `dynamic` can give each module a width of its own.
-    bits = next((bits for bits in (4, 8) if -(-inputs * bits // 32) == words), None)
-    if values.get("bits") not in (4, 8, None) or (bits is None and values.get("dynamic")):
-        width = round(32 * words / inputs) if values.get("dynamic") else values["bits"]
-        raise refusal(f"GPTQ at {width} bits")
-    bits = bits or values.get("bits") or 4
-    size = found.settings.group_size(inputs, matrix_of(found, ".scales")[0])
+    found.expect("GPTQ", ".qweight")
+    if (bits := found.scheme.bits) not in (4, 8):
+        raise refusal(f"GPTQ at {bits} bits")
     if found.shuffled and not found.first(".g_idx"):
         raise Misfit(".g_idx", "is missing")
-    groups, lanes = target.inputs(size, copied=found.shuffled), 32 // bits
+    groups, lanes = found.scale_groups(copied=found.shuffled), 32 // bits
     along_inputs = Along(target.input_axis, lanes)
     members = (
         found.member("codes", ".qweight", along_inputs, target.outputs(), types=("I32",)),

@@ -1,11 +1,10 @@
 """compressed-tensors' `pack-quantized` (w4a16, w8a16): offset codes packed along the inputs."""
 
-from math import prod
-
 from shardprep.base.dtypes import FLOATS
 from shardprep.encodings.encoding import Along, Encoding
+from shardprep.encodings.schemes import WHOLE
 from shardprep.encodings.settings import refusal
-from shardprep.encodings.stored import Found, Misfit, matrix_of
+from shardprep.encodings.stored import Found, Misfit, OtherKind
 
 _CODES, _SCALES, _ZEROS = ".weight_packed", ".weight_scale", ".weight_zero_point"
 
@@ -13,24 +12,23 @@ _CODES, _SCALES, _ZEROS = ".weight_packed", ".weight_scale", ".weight_zero_point
 def read_packed_integers(found: Found) -> Encoding | None:
     if not found.first(_CODES) or found.dtype(_CODES) != "I32":
         return None
-    target, schemes = found.target, [group["weights"] for group in found.settings.groups]
-    inputs, (_, words) = target.shape[target.input_axis], matrix_of(found, _CODES)
-    widths = [scheme.get("num_bits") for scheme in schemes] or [4, 8]
-    fitting = (bits for bits in widths if type(bits) is int and -(-inputs * bits // 32) == words)
-    if (bits := next(fitting, widths[0])) not in (4, 8):
+    target, bits = found.target, found.scheme.bits
+    if not found.scheme.is_packed:
+        raise OtherKind(_CODES, "holds packed integers")
+    if bits not in (4, 8):
         raise refusal(f"compressed-tensors at {bits} bits")
     lanes, zero, zeros = 32 // bits, 2 ** (bits - 1), []
-    if prod(shape := found.shape(_SCALES)) == 1:
-        axes: tuple[Along | int, ...] = shape
+    axes: tuple[Along | int, ...]
+    if found.scheme.tile == WHOLE:
+        axes = (1,) * len(found.shape(_SCALES))
     else:
-        size = found.settings.group_size(inputs, matrix_of(found, _SCALES)[1])
         shuffled = found.shuffled and bool(found.first(".weight_g_idx"))
-        axes = target.axes(target.outputs(), target.inputs(size, copied=shuffled))
+        axes = target.axes(target.outputs(), found.scale_groups(copied=shuffled))
     if not found.first(_ZEROS):
-        if found.settings.is_asymmetric:
+        if found.scheme.symmetric is False:
             raise Misfit(_ZEROS, "is missing")
     elif found.dtype(_ZEROS) == "I32":  # packed along the outputs, and offset like the codes
-        packed = target.axes(target.outputs(lanes), axes[-1])
+        packed = target.axes(target.outputs(lanes), axes[-1] if axes else 1)
         zero, zeros = 0, [found.member("zeros", _ZEROS, *packed, types=("I32",))]
     else:
         zeros = [found.member("zeros", _ZEROS, *axes, types=("I8",))]

@@ -7,8 +7,9 @@ from math import prod
 
 from shardprep.base.dtypes import FLOATS
 from shardprep.encodings.encoding import Along, Encoding, Kind
+from shardprep.encodings.schemes import WHOLE
 from shardprep.encodings.settings import refusal
-from shardprep.encodings.stored import Found, Misfit, matrix_of
+from shardprep.encodings.stored import Found, Misfit
 
 _KINDS: dict[str, tuple[str, Kind]] = {
     "F8_E4M3": ("FP8", "e4m3"),
@@ -39,7 +40,12 @@ def read_scaled_bytes(found: Found) -> Encoding | None:
         name, kind = _KINDS[dtype]
     else:
         raise refusal(f"codes of type {dtype}")
-    tile = _tile(found, scale, block_scaled=kind != "e2m1")
+    found.expect(name, suffix)
+    if found.scheme.is_packed or found.scheme.float_kind not in (None, kind):
+        raise Misfit(suffix, f"is stored as {dtype}")
+    if found.scheme.act_order and found.scale_groups() != 1:
+        raise refusal(f"{name} with act-order")
+    tile = _tile(found, scale)
     members = [
         found.member("codes", suffix, *axes, types=(dtype,)),
         found.member("scales", scale, *tile, types=_SCALE_TYPES),
@@ -48,9 +54,12 @@ def read_scaled_bytes(found: Found) -> Encoding | None:
         members.append(found.member("factor", factor, *_per_matrix(found, factor), types=FLOATS))
     if kind == "int8" and found.first(".weight_zero_point"):
         members.append(found.member("zeros", ".weight_zero_point", *tile, types=("I8",)))
-    elif kind == "int8" and found.settings.is_asymmetric:
+    elif kind == "int8" and found.scheme.symmetric is False:
         raise Misfit(".weight_zero_point", "is missing")
-    return Encoding(name, kind, tuple(members), divides=factor == ".weight_global_scale")
+    divides, inverse = factor == ".weight_global_scale", found.scheme.inverse_scales
+    if inverse and (scale != ".weight_scale_inv" or found.dtype(scale) not in FLOATS):
+        raise Misfit(scale, "is no inverse scale")
+    return Encoding(name, kind, tuple(members), divides=divides, inverse_scales=inverse)
 
 
 def _per_matrix(found: Found, suffix: str) -> tuple[Along | int, ...]:
@@ -59,30 +68,19 @@ def _per_matrix(found: Found, suffix: str) -> tuple[Along | int, ...]:
     return ones if prod(shape) == 1 else (*stack, *ones[len(stack) :])
 
 
-def _tile(found: Found, suffix: str, block_scaled: bool) -> tuple[Along | int, ...]:
-    target, shape = found.target, found.shape(suffix)
-    *stack, rows, columns = target.shape
-    if prod(shape) == 1 or (shape[: len(stack)] == (*stack,) and prod(shape) == prod(stack)):
-        return _per_matrix(found, suffix)
-    if len(shape) == len(target.shape) - 1:
-        return target.axes(target.outputs())
-    spaced = len(shape) == len(target.shape) + 2 and shape[-3] == shape[-1] == 1  # by ModelOpt
-    down, across = (shape[-4], shape[-2]) if spaced else matrix_of(found, suffix)
-    blocks = found.settings.blocks if block_scaled else []
-    tiles = [b for b in blocks if (-(-rows // b[0]), -(-columns // b[1])) == (down, across)]
-    is_by_channel = (down, across)[target.output_axis - len(stack)] == target.shape[
-        target.output_axis
-    ]
-    if is_by_channel and not tiles:
-        count = (down, across)[target.input_axis - len(stack)]
-        size = found.settings.group_size(target.shape[target.input_axis], count)
-        tiles = [(1, size) if target.output_axis < target.input_axis else (size, 1)]
-    elif not (blocks or rows % down or columns % across):
-        tiles = [(rows // down, columns // across)]
-    if not tiles:
-        raise Misfit(suffix, f"has shape {list(shape)}, which does not fit the config's block size")
+def _tile(found: Found, suffix: str) -> tuple[Along | int, ...]:
+    """The axes that the scheme gives the scales, in the form in which these are stored."""
+    target, shape, tile = found.target, found.shape(suffix), found.scheme.tile
+    stack = target.shape[:-2]
+    pers = dict(zip((target.output_axis, target.input_axis), tile, strict=True))
     first, second = (
-        Along(axis, per) if per < target.shape[axis] else 1
-        for axis, per in enumerate(tiles[0], len(stack))
+        Along(axis, per) if per and per < target.shape[axis] else 1
+        for axis, per in sorted(pers.items())
     )
-    return target.axes(first, 1, second, 1) if spaced else target.axes(first, second)
+    is_single = prod(shape) == 1 or (shape[: len(stack)] == stack and prod(shape) == prod(stack))
+    if tile == WHOLE or (is_single and first == second == 1):
+        return _per_matrix(found, suffix)
+    if len(shape) == len(target.shape) - 1 and tile[0] == found.scale_groups() == 1:
+        return target.axes(target.outputs())
+    is_spaced = len(shape) == len(target.shape) + 2  # by ModelOpt
+    return target.axes(first, 1, second, 1) if is_spaced else target.axes(first, second)

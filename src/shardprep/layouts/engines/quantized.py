@@ -57,6 +57,8 @@ def kind_of(contents: Contents) -> Kind:
     spare = spare_names((item.name for item in contents.tensors), contents.blueprint, True)
     if odd := [n for n in spare if not n.endswith(".input_scale") or ".experts." in n]:
         raise Unproved(f"{name} with {some_of(odd)}")
+    if settings.get("kv_cache_scheme"):  # its scales, where only a config is at hand
+        raise Unproved(f"{name} with a quantized KV cache")
     if any(attention.cached_on_every_rank for attention in contents.blueprint.attentions.values()):
         if kind.attention is _NEUTRAL:  # only some releases want them there
             raise Unproved(f"{name} with latent attention")
@@ -77,7 +79,10 @@ def _described(encoding: Encoding, settings: Mapping[str, Any]) -> str:
     if encoding.name == "AWQ":
         return "AWQ"
     name = encoding.name + (" (e5m2)" if encoding.kind == "e5m2" else "")
-    name = name if method == "fp8" else f"{method!s:.40} {name}"
+    tool = "ModelOpt" if "quant_algo" in settings else method or "unlabelled"
+    name = name if tool == "fp8" else f"{tool!s:.40} {name}"
+    if encoding.inverse_scales:
+        return f"{name} with inverse scales"
     if scales.dtype in ("U8", "F8_E8M0"):
         return f"{name} with exponents for scales"
     match scales.axes:

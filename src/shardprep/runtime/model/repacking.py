@@ -63,6 +63,7 @@ def repacked(share: Share, matrices: Sequence[Mapping[MemberRole, Tensor]]) -> P
 
     scales = tiled(grids["scales"], down)
     scales = scales.view(torch.float8_e4m3fn) if scaled.dtype == "F8_E4M3" else scales
+    scales = 1 / scales.float() if encoding.inverse_scales else scales
     zeros: Tensor | int | None = encoding.zero or None
     if member := encoding.member("zeros"):
         if member.dtype == "I32":
