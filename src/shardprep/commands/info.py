@@ -7,6 +7,9 @@ from shardprep.base.dtypes import NAMES
 from shardprep.base.errors import ShardprepError, explaining_os_errors, printable
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.sizes import format_size
+from shardprep.checkpoints.checkpoint import read_config
+from shardprep.encodings.activations import activations_note
+from shardprep.encodings.settings import read_settings
 from shardprep.layouts.layout import Usage
 from shardprep.shards.manifest import Manifest
 from shardprep.shards.parsing import read_manifest
@@ -36,11 +39,12 @@ class Info(TypedDict):
     format: int
     launch: str  # what to do with the script
     script: str
+    notes: list[str]
 
 
 @explaining_os_errors()
 def info(shards: StrPath, *, revision: str | None = None) -> Info:
-    """Describe a shard folder from its manifest alone. Returns what `--json` prints."""
+    """Describe a shard folder without opening its weights. Returns what `--json` prints."""
     folder = open_location(shards, (MANIFEST,), revision)
     manifest = read_manifest(folder)
     plan, history, usage = manifest.plan, manifest.history, usage_of(manifest, folder, revision)
@@ -60,7 +64,16 @@ def info(shards: StrPath, *, revision: str | None = None) -> Info:
         format=manifest.format,
         launch=usage.launch,
         script=usage.script,
+        notes=_notes(manifest, folder),
     )
+
+
+def _notes(manifest: Manifest, folder: Location) -> list[str]:
+    is_ours = manifest.layout.engine == "DeepSpeed"  # the others round as the config says
+    if not (is_ours and manifest.encodings and folder.has("config.json")):
+        return []
+    note = activations_note(read_settings(folder, read_config(folder)))
+    return [note] if note else []
 
 
 def usage_of(manifest: Manifest, folder: Location, revision: str | None = None) -> Usage:
@@ -90,6 +103,7 @@ def info_text(report: Info) -> str:
         "Format": str(report["format"]),
     }
     lines = [f"{label:11}{' '.join(text.splitlines())}" for label, text in facts.items() if text]
+    lines += [f"\n{note}" for note in report["notes"]]
     script = textwrap.indent(report["script"].rstrip(), "    ")
     return printable("\n".join([*lines, "", report["launch"], "", script]))
 

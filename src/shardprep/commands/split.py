@@ -15,8 +15,10 @@ from shardprep.base.sizes import parse_size
 from shardprep.checkpoints.licence import read_licence
 from shardprep.checkpoints.side_files import read_side_files
 from shardprep.checkpoints.with_config import parts_of
+from shardprep.encodings.activations import activations_note
 from shardprep.encodings.encoding import encoding_names
 from shardprep.encodings.quantizing import check_quantize
+from shardprep.encodings.settings import read_settings
 from shardprep.geometry.plan import check_tp, make_plan
 from shardprep.layouts import choose_layout
 from shardprep.prepare.adapter import open_adapters
@@ -126,6 +128,10 @@ def _prepare(
     if source.model.has_source_codes and not prepared.has_source_codes:
         names = " and ".join(encoding_names(source.model.encodings))
         say(f"The source's {names} weights are dequantized, as --dtype or --quantize asks.")
+    is_for_its_engine = prepared.has_source_codes and chosen.engine != "DeepSpeed"
+    unrounded = activations_note(read_settings(location, source.model.config))
+    if unrounded and not is_for_its_engine:
+        say(unrounded)
     if not has_tokenizer(side_files):
         say(f"Warning: {location.label} has no tokenizer. To include one, add --tokenizer MODEL.")
 

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from shardprep.base.errors import ShardprepError
-from shardprep.encodings.settings import without_settings
+from shardprep.base.messages import say
+from shardprep.encodings.activations import activations_note
+from shardprep.encodings.settings import read_settings, without_settings
 from shardprep.families.blueprint import Blueprint
 from shardprep.runtime.loading.rank_files import RankFiles
 from shardprep.runtime.loading.receiver import Receiver
@@ -37,6 +39,10 @@ def build_model(
 ) -> Any:
     manifest = files.manifest
     with world.together():
+        settings = read_settings(files.folder, config)
+        settings.check_shards(manifest.encodings.values())
+        if world.rank == 0 and (note := activations_note(settings, choices.round_activations)):
+            say(note)
         packing = Packing(manifest, blueprint, group.rank, choices.round_activations)
         blueprint, logical = packing.blueprint, packing.logical()
         options = model_options(blueprint, logical)
