@@ -236,3 +236,19 @@ def test_a_scale_for_activations_matters_only_if_it_is_kept(edited, tmp_path):
     source = edited("fp8 tensor", input_scale=with_last(torch.nan))
     assert f"{UP}.input_scale holds a NaN" in refusal(source)
     shardprep.split(source, 2, tmp_path / "floats", dtype="bfloat16")
+
+
+def test_a_prediction_layer_may_be_of_another_kind(tiny, tmp_path):
+    """As in NVIDIA's DeepSeek checkpoints, where it is still the original's FP8."""
+    like = tiny("deepseek_v3")
+    source, _ = quantize(like, tmp_path, "modelopt nvfp4", r"\.o_proj\.weight")
+    name = "model.layers.{}.self_attn.o_proj"
+    weight = read_tensors(like)[f"{name.format(1)}.weight"]
+    members, _ = packers.fp8(weight, (128, 128), ".weight_scale_inv")
+    stored = read_tensors(source) | {name.format(2) + s: tensor for s, tensor in members.items()}
+    write_checkpoint(source, source, stored)
+    merged = shardprep.merge(shardprep.split(source, 2, tmp_path / "shards"), tmp_path / "merged")
+    assert read_tensors(merged).keys() == stored.keys()
+    members[".weight_scale_inv"].fill_(torch.nan)
+    write_checkpoint(source, source, stored)
+    assert f"{name.format(2)}.weight_scale_inv holds a NaN" in refusal(source)

@@ -97,7 +97,8 @@ def test_every_command_understands_it(model, kind, quantized, tmp_path):
         assert not (decoded / "hf_quant_config.json").exists()
 
     written = [read_tensors(shards / f"rank-0{rank}").items() for rank in range(3)]
-    size = sum(t.nbytes for own in written for name, t in own if not name.startswith("shard."))
+    checks = ("shard.hashes.", "shard.digest.")
+    size = sum(t.nbytes for own in written for name, t in own if not name.startswith(checks))
     assert shardprep.plan(source, 3)["options"][0]["disk_bytes"] == size
     declared = shutil.copytree(source, tmp_path / "config", ignore=lambda *_: ["model.safetensors"])
     whole = shardprep.plan(source)["weight_bytes"]

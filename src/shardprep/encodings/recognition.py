@@ -9,7 +9,7 @@ import msgspec
 
 from shardprep.base.dtypes import FLOATS
 from shardprep.base.errors import ShardprepError
-from shardprep.encodings.checked import checked, is_shuffled, out_of_order
+from shardprep.encodings.checked import CheckedScales, checked, is_shuffled, out_of_order
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Encoding, Target
 from shardprep.encodings.formats import READERS
@@ -44,6 +44,12 @@ def spare_names(names: Iterable[str], blueprint: Blueprint, quantized: object) -
     return [name for name in found if name not in blueprint.weights]
 
 
+def checked_spare(spare: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        n: CheckedScales(t, n) if "scale" in n.rpartition(".")[2] else t for n, t in spare.items()
+    }
+
+
 def coded_weights(stored: Mapping[str, Tensor]) -> dict[str, tuple[str, str]]:
     """By logical name, the stem and the suffix of each tensor that may hold a weight's codes."""
     found = {}
@@ -57,9 +63,15 @@ def coded_weights(stored: Mapping[str, Tensor]) -> dict[str, tuple[str, str]]:
 
 
 def fold(
-    stored: Mapping[str, Tensor], declared: Declared, find: Callable[[str], Target | None]
+    stored: Mapping[str, Tensor],
+    declared: Declared,
+    find: Callable[[str], Target | None],
+    is_model: bool = True,
 ) -> dict[str, Tensor]:
-    """`find` gives a stored name's logical weight. What has none is left for matching to judge."""
+    """`find` gives a stored name's logical weight. What has none is left for matching to judge.
+
+    Some of a model's weights must be of the declared kind. Its prediction layers need have none.
+    """
     settings = declared.settings
     if any(map(_BITSANDBYTES.search, stored)):
         raise refusal("bitsandbytes")
@@ -92,7 +104,7 @@ def fold(
         scattered += filter(None, (member.extent for member in members[1:]))
         members[0] = reshaped(members[0], shape_of(encoding.members[0].follow(target.shape)))
         tensors[logical] = Encoded(encoding, checked(stem, encoding, members, scheme.symmetric))
-    if strays and not is_borne_out:
+    if strays and is_model and not is_borne_out:
         raise strays[0]
     gather_neighbours(scattered)
     return tensors

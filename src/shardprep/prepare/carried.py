@@ -10,8 +10,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from shardprep.encodings.decoding import Encoded
-from shardprep.encodings.encoding import target_of
-from shardprep.encodings.recognition import coded_weights, fold, spare_names
+from shardprep.encodings.encoding import Target, target_of
+from shardprep.encodings.recognition import checked_spare, coded_weights, fold, spare_names
+from shardprep.encodings.schemes import Declared
 from shardprep.encodings.settings import Settings
 from shardprep.encodings.stacks import as_stored
 from shardprep.families.blueprint import Blueprint, Weight
@@ -56,7 +57,11 @@ def fold_carried(
     if not coded_weights(stored):
         return dict(stored)
     weights = _describe(model, stored).weights
-    return fold(stored, settings, lambda n: target_of(n, weights[n]) if n in weights else None)
+
+    def find(name: str) -> Target | None:
+        return target_of(name, weights[name]) if name in weights else None
+
+    return fold(stored, Declared(settings, model.bare), find, is_model=False)
 
 
 def carrying(model: Prepared, usual: Blueprint, stored: Mapping[str, Tensor]) -> Prepared:
@@ -68,7 +73,9 @@ def carrying(model: Prepared, usual: Blueprint, stored: Mapping[str, Tensor]) ->
     spare = {name: tensors.pop(name) for name in spare_names(tensors, usual, is_coded)}
     tensors, spare = (tensors, spare) if tensors else (spare, {})
     blueprint = _describe(usual, tensors)
-    carried = Prepared({}, blueprint, model.dtype, model.quantize, tensors, spare=spare)
+    carried = Prepared(
+        {}, blueprint, model.dtype, model.quantize, tensors, spare=checked_spare(spare)
+    )
     return replace(model, carried=carried)
 
 

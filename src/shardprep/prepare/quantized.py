@@ -4,12 +4,11 @@ from functools import cache
 from typing import NamedTuple
 
 from shardprep.base.dtypes import FLOATS
-from shardprep.encodings.checked import CheckedScales
 from shardprep.encodings.declared import declared_encoding
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Target, target_of
 from shardprep.encodings.quantizing import quantizable
-from shardprep.encodings.recognition import coded_weights, fold, spare_names
+from shardprep.encodings.recognition import checked_spare, coded_weights, fold, spare_names
 from shardprep.encodings.schemes import Declared
 from shardprep.encodings.settings import Settings
 from shardprep.encodings.stacks import as_encoded, as_stored, is_routed
@@ -56,8 +55,7 @@ def folded(usual: Blueprint, stored: dict[str, Tensor], settings: Settings, keep
             and tensors[name].dtype in FLOATS
         ):
             tensors[name] = as_encoded(tensors[name])
-    spare |= {n: CheckedScales(t, n) for n, t in spare.items() if "scale" in n.rpartition(".")[2]}
-    return Folded(blueprint, tensors, _renamed(spare, blueprint))
+    return Folded(blueprint, tensors, _renamed(checked_spare(spare), blueprint))
 
 
 def _renamed(spare: dict[str, Tensor], blueprint: Blueprint) -> dict[str, Tensor]:
