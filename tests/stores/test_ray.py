@@ -3,16 +3,18 @@
 import ipaddress
 import json
 import re
+import shutil
 import socket
 from contextlib import closing
 from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
 import shardprep
 from support.hub import Hub
-from support.models import folder_bytes, rank_files
+from support.models import folder_bytes, rank_files, read_tensors
 from support.processes import SHARDPREP, finish, start
 from support.proxy import Hold, Proxy, error
 from support.ray_cluster import RayCluster
@@ -156,3 +158,19 @@ def test_force_keeps_the_old_shards_while_the_workers_write(site, split, s3, buc
             hold.released.set()
     finish(process)
     assert s3.files(bucket) == folder_bytes(medium[2])
+
+
+def test_a_crc_of_bytes_that_several_workers_read(split, medium, tmp_path):
+    tensors, source = read_tensors(medium[0]), tmp_path / "model"
+    flat = torch.cat([tensor.flatten() for tensor in tensors.values()])
+    views = flat.split([tensor.numel() for tensor in tensors.values()])
+    source.mkdir()
+    shutil.copy(medium[0] / "config.json", source)
+    state = {name: v.view_as(t) for (name, t), v in zip(tensors.items(), views, strict=True)}
+    torch.save(state, path := source / "pytorch_model.bin")
+    finish(split(source, "sound"))
+    assert rank_files(tmp_path / "sound") == rank_files(medium[2])
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    assert "CRC" in error_of(split(source, "damaged"))
