@@ -150,6 +150,7 @@ class _Sizing(NamedTuple):
     allowed: Sequence[int]  # values of tp
     kinds: Counter[tuple[str, Axes]]  # before the layout arranges them
     carried: Counter[tuple[str, Axes]]  # on disk only
+    stored_dtype: str  # loading casts it to the one that the model runs in
 
     @classmethod
     def of(
@@ -162,7 +163,8 @@ class _Sizing(NamedTuple):
         model = model.in_precision(dtype, quantize) if dtype or quantize else model
         contents = replace(model, carried=None).contents()
         carried = _kinds(model.carried.contents()) if model.carried else Counter()
-        return cls(contents, layout, layout.allowed_tp(contents), _kinds(contents), carried)
+        allowed = layout.allowed_tp(contents)
+        return cls(contents, layout, allowed, _kinds(contents), carried, model.stored_dtype)
 
     def options(self, tp: int | None, gpus: int | None, gpu_bytes: int | None) -> list[Option]:
         usable = gpu_bytes - _headroom(gpu_bytes) if gpu_bytes else 0
@@ -172,7 +174,10 @@ class _Sizing(NamedTuple):
     def _option(self, tp: int, gpus: int | None, usable: int) -> Option:
         arranged = self.layout.arrange(self.contents, tp)
         kinds = self.kinds if arranged is self.contents else _kinds(arranged)
-        weights, cache = rank_bytes(kinds, tp), [0] * tp
+        loaded = Counter[tuple[str, Axes]]()
+        for (dtype, axes), count in kinds.items():
+            loaded[arranged.dtype if dtype == self.stored_dtype else dtype, axes] += count
+        weights, cache = rank_bytes(loaded, tp), [0] * tp
         for attention, layers in Counter(arranged.blueprint.attentions.values()).items():
             for rank in range(tp):
                 heads = len(attention.heads.of_rank(rank, tp)[1])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
+from shardprep.base.dtypes import NAMES
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, some_of
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.messages import say
@@ -76,6 +77,12 @@ def _compare_with_source(
     if manifest.history.carried_lost and model.carried:
         say(f"These shards lack {model.carried_label}, so only the rest is compared.")
         model = replace(model, carried=None)
+    if model.dtype != manifest.dtype and not any(step.dtype for step in manifest.history.steps):
+        say(
+            f"Warning: these shards run in {NAMES[manifest.dtype]}, and from_pretrained runs "
+            f"{location.label} in {NAMES[model.dtype]}. To match it, split it again."
+        )
+        model = model.running_in(manifest.dtype)
     for steps in possible_steps(manifest):
         replayed = _replay(model, steps, adapters, may_have_coded_experts(manifest))
         if not (different := _differing(manifest, replayed)):

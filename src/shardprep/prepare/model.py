@@ -1,10 +1,11 @@
 """A model's tensors under their usual names, and the steps that change their values."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from math import prod
 from typing import Any
 
 from shardprep.base.dtypes import FLOATS, NAMES
@@ -23,6 +24,9 @@ from shardprep.prepare.matching import same_values
 from shardprep.tensors.cast import cast
 from shardprep.tensors.rows import reshaped
 from shardprep.tensors.tensor import Tensor
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_PARTS = ("text_config", "vision_config", "audio_config")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,15 @@ class Prepared:
             self.tensors.values(), self.carried.tensors.values() if self.carried else ()
         )
         return not self.quantize and any(isinstance(tensor, Encoded) for tensor in tensors)
+
+    @property
+    def stored_dtype(self) -> str:
+        """That of most of its floats."""
+        elements = Counter[str]()
+        for tensor in self.tensors.values():
+            if tensor.dtype in FLOATS and not isinstance(tensor, Encoded):
+                elements[tensor.dtype] += prod(tensor.shape)
+        return max(elements, key=elements.__getitem__, default=self.dtype)
 
     @property
     def carried_label(self) -> str:
@@ -118,7 +131,7 @@ class Prepared:
                 tensors[name] = QUANTIZERS[quantize].encode(name, tensor, target.output_axis)
         tensors |= {name: tensors[source] for name, source in self.tied.items()}
         model = replace(self, quantize=quantize, tensors=tensors, spare={}, carried=carried)
-        return model._running_in(dtype)
+        return model._cast_to(dtype)
 
     def decoded(self, dtype: str | None) -> "Prepared":
         """With no codes left."""
@@ -126,10 +139,22 @@ class Prepared:
         carried = self.carried and self.carried.decoded(dtype)
         self._require_known_codes()
         model = replace(self, quantize=None, tensors=tensors, spare={}, carried=carried)
-        return model._running_in(dtype)
+        return model._cast_to(dtype)
 
-    def _running_in(self, dtype: str | None) -> "Prepared":
-        return replace(self, dtype=dtype) if dtype else self
+    def running_in(self, dtype: str) -> "Prepared":
+        """No tensor is cast: loading does that."""
+        return replace(self, dtype=dtype, carried=self.carried and self.carried.running_in(dtype))
+
+    def _cast_to(self, dtype: str | None) -> "Prepared":
+        """For one whose tensors were. Only then do the configs inside its config change."""
+        if dtype is None:
+            return self
+        parts = {key: part for key in _PARTS if isinstance(part := self.config.get(key), dict)}
+        parts = {
+            key: part | {own: NAMES[dtype] for own in _DTYPE_KEYS if own in part}
+            for key, part in parts.items()
+        }
+        return replace(self, dtype=dtype, config=self.config | parts)
 
     def _require_known_codes(self) -> None:
         if self.carried and (unknown := list(coded_weights(self.carried.tensors))):
@@ -165,7 +190,7 @@ class Prepared:
             for own, values in spare_after.get(name, {}).items():
                 stored[Item(own, values.dtype, values.shape)] = values
         config = self.config if self.has_source_codes else without_settings(self.config)
-        config = _refreshed(config, NAMES[self.dtype], top=True)
+        config = _refreshed(config, NAMES[self.dtype])
         own = Contents(config, blueprint, self.dtype, self.quantize, stored, self.tied, encodings)
         return own.followed_by(self.carried.contents()) if self.carried else own
 
@@ -197,18 +222,10 @@ def in_source_shapes(contents: Contents) -> Contents:
     return replace(contents, tensors=tensors)
 
 
-def _refreshed(config: dict[str, Any], dtype: str, top: bool) -> dict[str, Any]:
+def _refreshed(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Less what no longer describes the weights."""
-    kept = {
-        key: value
-        for key, value in config.items()
-        if key not in ("transformers_weights", "torch_dtype")
-    }
-    if top or "dtype" in config or "torch_dtype" in config:
-        kept["dtype"] = dtype
+    kept = {k: v for k, v in config.items() if k not in ("transformers_weights", "torch_dtype")}
+    kept["dtype"] = dtype
     if "torch_dtype" in config:  # for transformers 4, which the kernel layout needs
         kept["torch_dtype"] = dtype
-    for key in ("text_config", "vision_config", "audio_config"):
-        if top and isinstance(kept.get(key), dict):
-            kept[key] = _refreshed(kept[key], dtype, top=False)
     return kept

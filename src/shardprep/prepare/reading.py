@@ -1,20 +1,19 @@
 """Opens a source, and matches its tensors with the blueprint of its config."""
 
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from math import prod
 from typing import Any
 
 from shardprep import families
 from shardprep.base import limits
-from shardprep.base.dtypes import CODES, FLOATS, NAMES, WIDTH
+from shardprep.base.dtypes import CODES, FLOATS, NAMES
 from shardprep.base.errors import ShardprepError
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.json_files import parse_object
 from shardprep.checkpoints.checkpoint import (
     ADAPTER_ADVICE,
+    Checkpoint,
     has_only_a_config,
     read_checkpoint,
     read_config,
@@ -67,6 +66,13 @@ class Source:
             self.notes.append(
                 f"The master weights take the config's dtype, {NAMES[self.default_dtype]}.{cure}"
             )
+        elif given is None and (stored := self.model.stored_dtype) != self.model.dtype:
+            runs_in = NAMES[self.model.dtype]
+            self.notes.append(
+                f"The weights are stored as {NAMES.get(stored, stored)} and stay so, but will run "
+                f"in {runs_in}, as with from_pretrained. To store and run them in one type, give "
+                "--dtype."
+            )
         return given or self.default_dtype
 
     def for_layout(self, layout: ShardLayout) -> "Source":
@@ -111,7 +117,8 @@ def read_source(location: Location, has_adapter: bool = False, keep: bool = True
     _vet(location, config, blueprint)
     stored, carried = set_apart(blueprint, checkpoint.tensors)
     described, stored, spare = folded(blueprint, stored, settings, keep)
-    model = replace(_matched(config, described, stored, checkpoint.hint), spare=spare)
+    dtype = _default_dtype(config, checkpoint)
+    model = replace(_matched(config, described, stored, dtype, checkpoint.hint), spare=spare)
     model = carrying(model, blueprint, fold_carried(blueprint, carried, settings))
     if settings.values and not model.has_source_codes:
         notes.append("The weights are not quantized, so the quantization_config is left out.")
@@ -141,8 +148,10 @@ def read_shards(
     spare = {name: stored.pop(name) for name in spare_names(stored, as_stored, encodings)}
     # What the shards tie stays tied, whatever their config now says.
     stored |= {name: stored[source] for name, source in manifest.tied.items()}
-    model = _matched(config, as_stored if keep or manifest.quantize else blueprint, stored)
-    model = replace(model, dtype=manifest.dtype, quantize=manifest.quantize, spare=spare)
+    model = _matched(
+        config, as_stored if keep or manifest.quantize else blueprint, stored, manifest.dtype
+    )
+    model = replace(model, quantize=manifest.quantize, spare=spare)
     notes = [_LOST.format(location.label)] * bool(
         manifest.history.carried_lost and blueprint.predictions
     )
@@ -173,20 +182,30 @@ def read_source_or_config(location: Location, keep: bool = True) -> Source:
     if settings.values:
         tensors |= declared_weights(blueprint, settings)
     note = "There are no weights here: sizes come from config.json, for the text model."
-    return Source(_matched(config, blueprint, tensors), [], [note])
+    return Source(_matched(config, blueprint, tensors, dtype), [], [note])
 
 
 def _matched(
-    config: dict[str, Any], blueprint: Blueprint, stored: dict[str, Tensor], hint: str = ""
+    config: dict[str, Any],
+    blueprint: Blueprint,
+    stored: dict[str, Tensor],
+    dtype: str,
+    hint: str = "",
 ) -> Prepared:
     stored = as_described(blueprint, stored)
     tensors = match(blueprint, stored, hint or advice_on_mismatch(config, blueprint, stored))
-    elements: Counter[str] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype in FLOATS and not isinstance(tensor, Encoded):
-            elements[tensor.dtype] += prod(tensor.shape)
-    commonest = max(elements, key=lambda code: (elements[code], WIDTH[code]), default="F32")
-    return Prepared(config, blueprint, commonest if commonest in NAMES else "F32", None, tensors)
+    return Prepared(config, blueprint, dtype, None, tensors)
+
+
+def _default_dtype(config: dict[str, Any], checkpoint: Checkpoint) -> str:
+    """As `from_pretrained`: the top level's, or else that of the first file's first float."""
+    if (named := str(config.get("dtype") or config.get("torch_dtype"))) in CODES:
+        return CODES[named]
+    floats = {n: t for n, t in checkpoint.tensors.items() if t.dtype in FLOATS}
+    file = checkpoint.files[0]
+    first = [n for n, t in floats.items() if t.extent and t.extent.file is file] or list(floats)
+    first = sorted(first) if file.name.endswith(".safetensors") else first
+    return next((floats[name].dtype for name in first[:1] if floats[name].dtype in NAMES), "F32")
 
 
 def _vet(location: Location, config: dict[str, Any], blueprint: Blueprint) -> None:
