@@ -274,3 +274,11 @@ def test_a_link_in_the_successor_s_place_is_not_followed(tmp_path):
     with pytest.raises(shardprep.ShardprepError, match="Rename it"):
         shardprep.split(SOURCE, 2, folder, force=True)
     assert folder_bytes(elsewhere) == folder_bytes(SOURCE)
+
+
+def test_parts_that_are_repacked_leave_no_draft_behind(tiny, tiny_shards, tmp_path):
+    folder = shutil.copytree(RELEASED / "format-1", tmp_path / "out")
+    options = {"layout": "kernel", "format": "pt", "dtype": "float16"}
+    shardprep.split(tiny("bloom"), 2, folder, force=True, **options)
+    assert folder_bytes(folder) == folder_bytes(tiny_shards("bloom", 2, **options))
+    assert not (folder / NEXT).exists() and not (folder / "rank-02").exists()
