@@ -14,6 +14,7 @@ from support.quantized import KINDS, quantize
 
 UP = "model.layers.1.mlp.up_proj"  # [384, 128]
 WEIGHTS = "config_groups.group_0.weights"
+ONE_GROUP = {"config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": 32}}}}
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +139,9 @@ def test_what_the_libraries_write_is_accepted(clean, edited):
         ("awq", {"modules_to_not_convert": ["up_proj"]}, "up_proj.qweight is quantized"),
         ("fp8 block", {"weight_block_size": None}, "FP8 by tensor or FP8 by channel"),
         ("fp8 block", {"fmt": "e5m2"}, "stored as F8_E4M3"),
+        ("fp8 block", {"format": "float8_e4m3fnuz"}, "format is float8_e4m3fnuz"),
+        ("fp8 block", {"bits": 4}, "bits are 4"),
+        ("modelopt nvfp4", {"group_size": None} | ONE_GROUP, "group size of 32"),
         ("fp8 tensor", {"weight_block_size": [64, 64]}, "block size of 64 x 64"),
         ("modelopt fp8", {"quant_algo": "NVFP4"}, "holds FP8 codes"),
         ("modelopt fp8", {"exclude_modules": ["model.layers.1.mlp*"]}, "exclude_modules in"),

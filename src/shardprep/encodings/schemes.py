@@ -152,7 +152,10 @@ class Declared:
             return _integers(method, values)
         if method == "fp8":
             return _fp8(values, self.settings.has_inverse_scales)
-        own = _of_algorithm(method, values) if method.lower() in _BY_METHOD else ()
+        # ModelOpt's config.json may give the size only in its one group.
+        sizes = ((group.get("weights") or {}).get("group_size") for group in self.settings.groups)
+        sized = {"group_size": values.get("group_size") or next(sizes, None)}
+        own = _of_algorithm(method, {**values, **sized}) if method.lower() in _BY_METHOD else ()
         # ModelOpt can quantize part of an FP8 checkpoint anew.
         return own + _fp8(values, False) if values.get("quant_method") == "fp8" else own
 
@@ -237,7 +240,9 @@ def _integers(method: str, values: Mapping[str, Any]) -> tuple[Scheme, ...]:
 
 def _fp8(values: Mapping[str, Any], is_inverse: bool) -> tuple[Scheme, ...]:
     form = str(_given(values, ("format", "checkpoint_format", "fmt"), "")).lower()
-    kind = next((kind for kind in ("e4m3", "e5m2") if kind in form), None)
+    kind, bits = form.removeprefix("float8_").removesuffix("fn"), _given(values, ["bits"], 8)
+    if kind not in ("e4m3", "e5m2", "fp8", "") or bits != 8:
+        raise refusal(f"FP8 whose format is {form or 'unset'} and whose bits are {bits}")
     scales = "_scale_inv" if is_inverse or "weight_block_size" in values else "_scale"
     method, block = str(values.get("weight_scale_method")).lower(), values.get("weight_block_size")
     tiles: list[Tile] = [WHOLE, _CHANNEL]
@@ -249,7 +254,8 @@ def _fp8(values: Mapping[str, Any], is_inverse: bool) -> tuple[Scheme, ...]:
         tiles = [_block(block)]
     elif "weight_block_size" not in values:  # transformers then takes its default
         tiles.append(_FP8_BLOCKS.tile)
-    base = _FP8._replace(float_kind=kind, inverse_scales=is_inverse, scales=scales)
+    float_kind = kind if kind.startswith("e") else None
+    base = _FP8._replace(float_kind=float_kind, inverse_scales=is_inverse, scales=scales)
     return tuple(base._replace(tile=tile) for tile in tiles)
 
 
