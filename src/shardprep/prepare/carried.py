@@ -87,13 +87,13 @@ def _describe(model: Blueprint, stored: Mapping[str, Tensor]) -> Blueprint:
     for name in tensors:
         if place := _IN_A_LAYER.match(model.bare(name)):
             blocks[place["layer"] + place["block"]][name] = place["within"]
-    layers, weights = _layers(model) if blocks else [], {}
+    layers, weights = _layers(model) if blocks else [], dict[str, Weight]()
     for block in blocks.values():
         alike = (
             {n: w for n, key in block.items() if (w := layer.get(key)) and _fits(tensors[n], w)}
             for layer in layers
         )
-        weights |= max(alike, key=len, default={})
+        weights.update(max(alike, key=lambda found: len(found)))
     for name, tensor in tensors.items():
         if name not in weights and (weight := _by_itself(model, name, tensor)):
             weights[name] = weight

@@ -191,8 +191,8 @@ class Prepared:
                 stored[Item(own, values.dtype, values.shape)] = values
         config = self.config if self.has_source_codes else without_settings(self.config)
         config = _refreshed(config, NAMES[self.dtype])
-        own = Contents(config, blueprint, self.dtype, self.quantize, stored, self.tied, encodings)
-        return own.followed_by(self.carried.contents()) if self.carried else own
+        whole = Contents(config, blueprint, self.dtype, self.quantize, stored, self.tied, encodings)
+        return whole.followed_by(self.carried.contents()) if self.carried else whole
 
     def _places_of_spare(self) -> dict[str, dict[str, Tensor]]:
         """Each follows the last tensor of the nearest module around it, so stays in its layer."""
