@@ -62,7 +62,7 @@ def test_figures_equal_what_split_writes(name, options, tiny, tiny_shards):
     sizes = [sum(t.nbytes for n, t in own.items() if not n.startswith(checks)) for own in ranks]
     (option,) = report["options"]
     assert (option["rank_bytes"], option["disk_bytes"]) == (max(sizes), sum(sizes))
-    assert sum(kind["count"] for kind in report["tensors"]) == len(ranks[0]) - 1
+    assert sum(kind["count"] for kind in report["tensors"]) == len(ranks[0]) - len(checks)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_bigcode", "falcon40", "deepseek_v3", "qwen3"])
