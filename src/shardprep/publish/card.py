@@ -62,7 +62,7 @@ def card_text(manifest: Manifest, repo: str, branch: str | None) -> str:
         "Tensor-parallel size": str(plan.tp),
         "dtype": NAMES[manifest.dtype],
         "Quantization": " and ".join(manifest.encoding_names),
-        "Weights in memory per rank": format_size(max(plan.rank_bytes())),
+        "Weights in memory per rank": format_size(max(plan.without_carried.rank_bytes())),
     }
     usage = manifest.layout.usage(plan.tp, manifest.dtype, repo, on_hub=True, revision=branch)
     fence = _longer_than_any_backticks(usage.script, least=3)
