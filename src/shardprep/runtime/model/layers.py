@@ -11,6 +11,8 @@ from shardprep.base.errors import ShardprepError
 from shardprep.runtime.lockstep.forward import wrap_method
 from shardprep.runtime.ranks.world import Group
 
+_WIDENED_UP_TO = 2**19  # elements: a larger sum waits for bandwidth, and would take twice as long
+
 
 class _NoBackward(torch.autograd.Function):
     """Autograd knows nothing of the other ranks, and would give this one's part of a gradient."""
@@ -37,7 +39,8 @@ def summed(partial: Tensor, group: Group) -> Tensor:
     if group.size == 1:
         return partial
     total = partial.detach().contiguous()
-    if group.size > 2:  # a collective rounds after each addition, and two ranks make only one
+    # A collective rounds after each addition, and two ranks make only one.
+    if group.size > 2 and total.numel() <= _WIDENED_UP_TO:
         total = total.float()
     group.collectives.sum_in_place(total)
     return from_all_ranks(total.to(partial.dtype), partial)
