@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shardprep.runtime.serving.engine.alone import run_alone
-from shardprep.runtime.serving.engine.batch import Batch
-from shardprep.runtime.serving.engine.rank import prepare
-from shardprep.runtime.serving.wire import Job, Sampling
+from shardprep.server.engine.alone import run_alone
+from shardprep.server.engine.batch import Batch
+from shardprep.server.engine.rank import prepare
+from shardprep.server.wire import Job, Sampling
 
 ALONE = SimpleNamespace(size=lambda: 1)
 GREEDY = Sampling(temperature=0)

@@ -61,8 +61,8 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
     from pathlib import Path
 
     from shardprep.base.messages import say
-    from shardprep.runtime.serving.settings import Settings
     from shardprep.runtime.start.read_ahead import ReadAhead
+    from shardprep.server.settings import Settings
 
     key = options["api_key"]
     if key is None:
@@ -89,7 +89,7 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
         read_ahead = ReadAhead()
         read_ahead.start(Path(shards, part) for part in parts)
         os.register_at_fork(before=read_ahead.stop)  # each rank goes on with its own share
-        import_module("shardprep.runtime.serving.server").run(settings, listener)
+        import_module("shardprep.server.server").run(settings, listener)
 
 
 def _look_at(shards: str, revision: str | None) -> tuple[int, str, list[str]]:

@@ -1,1 +1,1 @@
-"""`shardprep serve`: one process speaks HTTP, and each replica is a world of forked ranks."""
+"""The step that the server runs over a paged cache."""

@@ -10,9 +10,8 @@ from shardprep.runtime.decoding.capture import Uncapturable, capture
 from shardprep.runtime.fusing.fusion import Fusion
 from shardprep.runtime.serving.paged.attention import Layer
 from shardprep.runtime.serving.paged.kernel import attend_in_tiles
-from shardprep.runtime.serving.paged.layout import SEQUENCES, Inputs
+from shardprep.runtime.serving.paged.layout import SEQUENCES, Inputs, Span
 from shardprep.runtime.serving.paged.runner import Runner
-from shardprep.runtime.serving.wire import Span
 
 SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 

@@ -2,12 +2,20 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
 from torch import Tensor
-
-from shardprep.runtime.serving.wire import Span
 
 PAGE = 32  # tokens
 SEQUENCES = 128  # in one step
+
+
+class Span(Struct, array_like=True):
+    """One sequence's part in a step."""
+
+    tokens: list[int]
+    start: int  # the first one's position
+    pages: list[int]  # of the whole sequence, these tokens included
+    wanted: int  # how many of the last tokens need logits
 
 
 @dataclass

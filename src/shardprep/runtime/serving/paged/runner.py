@@ -9,8 +9,7 @@ from torch import Tensor
 
 from shardprep.runtime.lockstep.forward import unchecked
 from shardprep.runtime.serving.paged.attention import Attend, AttentionSwitch, Layer, Pages
-from shardprep.runtime.serving.paged.layout import PAGE, SEQUENCES, Inputs, lay_out
-from shardprep.runtime.serving.wire import Span
+from shardprep.runtime.serving.paged.layout import PAGE, SEQUENCES, Inputs, Span, lay_out
 
 _NAME = "shardprep_paged"
 

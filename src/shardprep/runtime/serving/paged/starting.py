@@ -15,10 +15,9 @@ from shardprep.runtime.kernels.stack import has_fast_path
 from shardprep.runtime.lockstep.forward import unchecked
 from shardprep.runtime.ranks.memory import free_memory, spare_bytes
 from shardprep.runtime.serving.paged.attention import Layer, attend_plainly
-from shardprep.runtime.serving.paged.layout import PAGE, SEQUENCES
+from shardprep.runtime.serving.paged.layout import PAGE, SEQUENCES, Span
 from shardprep.runtime.serving.paged.runner import Runner
 from shardprep.runtime.serving.paged.survey import Unsuitable, survey
-from shardprep.runtime.serving.wire import Span
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from contextlib import suppress
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.runtime.ranks.forking import ForkedWorld
-from shardprep.runtime.serving.api import metrics
-from shardprep.runtime.serving.api.errors import ApiError, hung_up
-from shardprep.runtime.serving.wire import Cancel, Job, Output, Outputs, Ready, framed, read_message
+from shardprep.server.api import metrics
+from shardprep.server.api.errors import ApiError, hung_up
+from shardprep.server.wire import Cancel, Job, Output, Outputs, Ready, framed, read_message
 
 
 class Replica:

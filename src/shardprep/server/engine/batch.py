@@ -8,10 +8,10 @@ from torch import Tensor
 from transformers.generation.continuous_batching.requests import RequestState
 from transformers.generation.continuous_batching.scheduler import FIFOScheduler
 
-from shardprep.runtime.serving.engine.ledger import make_ledger
-from shardprep.runtime.serving.engine.sampling import Writing, advance, score
-from shardprep.runtime.serving.paged.layout import SEQUENCES
-from shardprep.runtime.serving.wire import Job, Output, Span
+from shardprep.runtime.serving.paged.layout import SEQUENCES, Span
+from shardprep.server.engine.ledger import make_ledger
+from shardprep.server.engine.sampling import Writing, advance, score
+from shardprep.server.wire import Job, Output
 
 _SCORED_TOKENS = 512  # in a step that scores a prompt, since each takes a row of logits
 

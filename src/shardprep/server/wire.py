@@ -8,6 +8,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from shardprep.runtime.serving.paged.layout import Span
+
 _LENGTH_BYTES = 4
 
 
@@ -66,15 +68,6 @@ class Ready(Struct, tag=True):
     defaults: dict[str, Any]  # the sampling options that are stored with the model
     is_encoder_decoder: bool
     method: str  # how it computes, for the log
-
-
-class Span(Struct, array_like=True):
-    """One sequence's part in a step."""
-
-    tokens: list[int]
-    start: int  # the first one's position
-    pages: list[int]  # of the whole sequence, these tokens included
-    wanted: int  # how many of the last tokens need logits
 
 
 class Step(Struct, tag=True):

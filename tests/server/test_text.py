@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 import transformers
 
-from shardprep.runtime.serving.api.parsing import Call, Parser, Reasoning, response_template
-from shardprep.runtime.serving.api.text import Detokenizer, Spelling, Stops
+from shardprep.server.api.parsing import Call, Parser, Reasoning, response_template
+from shardprep.server.api.text import Detokenizer, Spelling, Stops
 from support.serving import byte_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]

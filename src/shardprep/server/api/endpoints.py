@@ -7,13 +7,13 @@ from collections import Counter, defaultdict
 from itertools import count
 from typing import Any, ClassVar, Generic
 
-from shardprep.runtime.serving.api.choices import Choice, Delta
-from shardprep.runtime.serving.api.errors import ApiError
-from shardprep.runtime.serving.api.parsing import Call, Parser, Reasoning
-from shardprep.runtime.serving.api.prompts import Prompt, Prompter, past_the_context
-from shardprep.runtime.serving.api.requests import ChatRequest, CompletionRequest, R, parse
-from shardprep.runtime.serving.api.text import Detokenizer, Spelling, Stops
-from shardprep.runtime.serving.wire import Job, Ready, Token
+from shardprep.server.api.choices import Choice, Delta
+from shardprep.server.api.errors import ApiError
+from shardprep.server.api.parsing import Call, Parser, Reasoning
+from shardprep.server.api.prompts import Prompt, Prompter, past_the_context
+from shardprep.server.api.requests import ChatRequest, CompletionRequest, R, parse
+from shardprep.server.api.text import Detokenizer, Spelling, Stops
+from shardprep.server.wire import Job, Ready, Token
 
 _JOB_IDS = count()
 _COMPLETION_TOKENS = 16  # OpenAI's default

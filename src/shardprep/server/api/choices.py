@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardprep.runtime.serving.api.parsing import Call, Parser, Piece
-from shardprep.runtime.serving.api.prompts import Prompt
-from shardprep.runtime.serving.api.text import Detokenizer, Stops
-from shardprep.runtime.serving.wire import Job, Output, Token
+from shardprep.server.api.parsing import Call, Parser, Piece
+from shardprep.server.api.prompts import Prompt
+from shardprep.server.api.text import Detokenizer, Stops
+from shardprep.server.wire import Job, Output, Token
 
 
 @dataclass

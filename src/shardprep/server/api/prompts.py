@@ -12,11 +12,11 @@ import transformers
 from shardprep.base.errors import ShardprepError
 from shardprep.checkpoints.checkpoint import read_config
 from shardprep.runtime.processor import load_processor
-from shardprep.runtime.serving.api.errors import ApiError
-from shardprep.runtime.serving.api.images import decode_images
-from shardprep.runtime.serving.api.parsing import response_template
-from shardprep.runtime.serving.api.requests import ChatRequest, Image, Message, Text
-from shardprep.runtime.serving.wire import Ready
+from shardprep.server.api.errors import ApiError
+from shardprep.server.api.images import decode_images
+from shardprep.server.api.parsing import response_template
+from shardprep.server.api.requests import ChatRequest, Image, Message, Text
+from shardprep.server.wire import Ready
 from shardprep.storage.local.folder import Folder
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import generation
 
-from shardprep.runtime.serving.engine.sampling import Writing, advance
-from shardprep.runtime.serving.wire import Job, Sampling
+from shardprep.server.engine.sampling import Writing, advance
+from shardprep.server.wire import Job, Sampling
 
 pytestmark = pytest.mark.oldest
 

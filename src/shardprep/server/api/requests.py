@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from shardprep.runtime.serving.api.errors import ApiError
-from shardprep.runtime.serving.wire import Sampling
+from shardprep.server.api.errors import ApiError
+from shardprep.server.wire import Sampling
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 TokenId = Annotated[int, Meta(ge=0)]

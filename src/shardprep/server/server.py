@@ -15,8 +15,8 @@ import uvicorn
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.runtime.ranks import forking
-from shardprep.runtime.serving import placement
-from shardprep.runtime.serving.settings import Settings
+from shardprep.server import placement
+from shardprep.server.settings import Settings
 from shardprep.storage.local.folder import Folder
 
 _DRAIN_SECONDS = 60
@@ -33,9 +33,9 @@ def run(settings: Settings, listener: socket.socket) -> None:
         for number, (world, _) in enumerate(launched):
             say(placement.describe(number, world.pids, gpus))
         # While the ranks load.
-        from shardprep.runtime.serving.api.app import make_app
-        from shardprep.runtime.serving.api.prompts import Prompter
-        from shardprep.runtime.serving.api.replicas import Replica, Replicas
+        from shardprep.server.api.app import make_app
+        from shardprep.server.api.prompts import Prompter
+        from shardprep.server.api.replicas import Replica, Replicas
 
         members = [Replica(number, *both) for number, both in enumerate(launched)]
         replicas = Replicas(members, settings.max_requests or 256 * count)
@@ -61,7 +61,7 @@ def _launched(
     import_module("shardprep.runtime.building")
     import_module("transformers.modeling_utils")
     import_module("transformers.utils.logging").set_verbosity_error()  # warnings may quote prompts
-    from shardprep.runtime.serving.engine.rank import Assignment, serve_rank
+    from shardprep.server.engine.rank import Assignment, serve_rank
 
     common = settings.shards, settings.revision, settings.cache_tokens
     assignments, ours, theirs = [], [], list[socket.socket]()

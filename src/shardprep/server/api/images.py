@@ -6,7 +6,7 @@ import re
 
 from PIL import Image, ImageOps
 
-from shardprep.runtime.serving.api.errors import ApiError
+from shardprep.server.api.errors import ApiError
 
 MOST_IMAGES, MOST_PIXELS = 16, 50_000_000  # in one request
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardprep.runtime.serving.wire import Job, Output, Token
+from shardprep.server.wire import Job, Output, Token
 
 _NEVER = -9999.0  # OpenAI's log-probability for what can't happen; JSON has no infinity
 _COLDEST = 1e-5  # a lower temperature is greedy, where dividing by it could overflow

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 from shardprep.runtime.serving.paged.attention import Layer, attend_plainly
-from shardprep.runtime.serving.paged.layout import PAGE, Inputs, lay_out
-from shardprep.runtime.serving.wire import Span
+from shardprep.runtime.serving.paged.layout import PAGE, Inputs, Span, lay_out
 from support.batching import assert_as_alone, jobs_of, served
 from support.models import plain_model, random_model
 from support.serving import Server, byte_tokenizer
@@ -30,7 +29,7 @@ os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_IB_DISABLE="1")
 os.register_at_fork(after_in_child=lambda: os.environ.update(NCCL_HOSTID=str(os.getpid())))
 if __name__ == "__main__":
     from shardprep.cli import main
-    from shardprep.runtime.serving import placement
+    from shardprep.server import placement
     placement.count_replicas = lambda *_: 1
     main()
 """

@@ -12,13 +12,13 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from shardprep.runtime.serving.api import metrics
-from shardprep.runtime.serving.api.choices import Choice, Delta
-from shardprep.runtime.serving.api.endpoints import Endpoint
-from shardprep.runtime.serving.api.errors import ApiError, hung_up
-from shardprep.runtime.serving.api.prompts import Prompter
-from shardprep.runtime.serving.api.replicas import Replicas, Ticket
-from shardprep.runtime.serving.api.text import Spelling
+from shardprep.server.api import metrics
+from shardprep.server.api.choices import Choice, Delta
+from shardprep.server.api.endpoints import Endpoint
+from shardprep.server.api.errors import ApiError, hung_up
+from shardprep.server.api.prompts import Prompter
+from shardprep.server.api.replicas import Replicas, Ticket
+from shardprep.server.api.text import Spelling
 
 BODY_BYTES = 20_000_000
 

@@ -10,12 +10,12 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardprep.runtime.serving.api import metrics
-from shardprep.runtime.serving.api.answering import Answering
-from shardprep.runtime.serving.api.endpoints import Chat, Completions
-from shardprep.runtime.serving.api.errors import ApiError
-from shardprep.runtime.serving.api.prompts import Prompter
-from shardprep.runtime.serving.api.replicas import Replicas
+from shardprep.server.api import metrics
+from shardprep.server.api.answering import Answering
+from shardprep.server.api.endpoints import Chat, Completions
+from shardprep.server.api.errors import ApiError
+from shardprep.server.api.prompts import Prompter
+from shardprep.server.api.replicas import Replicas
 
 
 def make_app(name: str, replicas: Replicas, prompter: Prompter, api_key: str | None) -> ASGIApp:

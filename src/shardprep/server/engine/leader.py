@@ -5,10 +5,11 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from shardprep.runtime.serving.engine.alone import run_alone
-from shardprep.runtime.serving.engine.batch import Batch
+from shardprep.runtime.serving.paged.layout import Span
 from shardprep.runtime.serving.paged.runner import Runner
-from shardprep.runtime.serving.wire import Cancel, Channel, Job, Output, Outputs, Span, Step
+from shardprep.server.engine.alone import run_alone
+from shardprep.server.engine.batch import Batch
+from shardprep.server.wire import Cancel, Channel, Job, Output, Outputs, Step
 
 
 class Leader:

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from shardprep import ShardprepError
-from shardprep.runtime.serving.engine.batch import Batch
 from shardprep.runtime.serving.paged import starting
-from shardprep.runtime.serving.wire import Job
+from shardprep.server.engine.batch import Batch
+from shardprep.server.wire import Job
 from support.batching import GREEDY, assert_as_alone, jobs_of, served
 from support.models import plain_model, random_model
 from support.tiny_configs import TINY_CONFIGS

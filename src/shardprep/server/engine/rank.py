@@ -8,13 +8,13 @@ import transformers
 
 from shardprep.base.errors import ShardprepError
 from shardprep.families import context_length
-from shardprep.runtime.serving.engine.alone import leave_sampling_to_us, run_alone
-from shardprep.runtime.serving.engine.leader import Leader
 from shardprep.runtime.serving.paged.runner import Runner
 from shardprep.runtime.serving.paged.starting import start_runner
 from shardprep.runtime.serving.paged.survey import Unsuitable
-from shardprep.runtime.serving.wire import Channel, Job, Ready, Step
 from shardprep.runtime.shards import Shards, engine_of
+from shardprep.server.engine.alone import leave_sampling_to_us, run_alone
+from shardprep.server.engine.leader import Leader
+from shardprep.server.wire import Channel, Job, Ready, Step
 
 _UNSTATED_CONTEXT = 8192  # for models such as BLOOM and T5, whose configs give none
 _STORED_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

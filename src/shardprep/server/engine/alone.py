@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from shardprep.runtime.serving.engine.sampling import Writing, advance, score
-from shardprep.runtime.serving.wire import Job, Output
+from shardprep.server.engine.sampling import Writing, advance, score
+from shardprep.server.wire import Job, Output
 
 Report = Callable[[Output], bool]  # answers whether the job has been cancelled
 

@@ -1,0 +1,1 @@
+"""`shardprep serve`: one process speaks HTTP, and each replica is a world of forked ranks."""
