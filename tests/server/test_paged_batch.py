@@ -1,12 +1,12 @@
-"""Continuous batching under transformers' scheduler, against each sequence run alone."""
+"""Continuous batching, against each sequence run alone."""
 
 import pytest
 import torch
 
 from shardprep import ShardprepError
 from shardprep.runtime.serving.paged import starting
-from shardprep.server.engine.batch import Batch
-from shardprep.server.wire import Job
+from shardprep.server.scheduler import Scheduler
+from shardprep.server.wire import SequenceRequest
 from support.batching import GREEDY, assert_as_alone, jobs_of, served
 from support.models import plain_model, random_model
 from support.tiny_configs import TINY_CONFIGS
@@ -59,12 +59,12 @@ def test_the_trial_finds_a_model_that_mixes_tokens_outside_attention():
 
 
 @pytest.mark.oldest
-def test_a_full_cache_evicts_and_loses_nothing(monkeypatch):
-    evictions, evict = [], Batch._evict
-    monkeypatch.setattr(Batch, "_evict", lambda batch: evictions.append(evict(batch)))
+def test_a_full_cache_preempts_and_loses_nothing(monkeypatch):
+    preemptions, preempt = [], Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda self: preemptions.append(preempt(self)))
     model, jobs = random_model("llama"), jobs_of([88, 30, 5, 60, 1, 80, 31], 40)
     assert_as_alone(model, jobs, served(model, jobs, cache_tokens=128, step_tokens=40)[1])
-    assert evictions
+    assert preemptions
 
 
 def test_a_cache_that_does_not_fit():
@@ -91,7 +91,7 @@ def test_on_two_ranks(name, ranks, tiny, tiny_shards):
 
 @pytest.mark.oldest
 def test_a_model_with_an_encoder():
-    model, job = random_model("t5_gated"), Job(0, [5, 9, 77, 2], 6, GREEDY)
+    model, job = random_model("t5_gated"), SequenceRequest(0, [5, 9, 77, 2], 6, GREEDY)
     expected = model.generate(torch.tensor([job.prompt]), max_new_tokens=6, do_sample=False)
     method, [tokens] = served(model, [job])
     assert "because it has an encoder" in method

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import generation
 
-from shardprep.server.engine.sampling import Writing, advance
-from shardprep.server.wire import Job, Sampling
+from shardprep.server.sampling import Sampler, sample
+from shardprep.server.wire import Sampling, SequenceRequest
 
 pytestmark = pytest.mark.oldest
 
@@ -23,8 +23,8 @@ SETTINGS = [
 ]
 
 
-def writing(sampling, **options):
-    return Writing(Job(0, PROMPT, 100, sampling, **options), CPU)
+def sampler(sampling, **options):
+    return Sampler(SequenceRequest(0, PROMPT, 100, sampling, **options), CPU)
 
 
 def drawn_by_transformers(sampling, steps):
@@ -47,10 +47,10 @@ def drawn_by_transformers(sampling, steps):
 
 def test_a_mixed_batch_draws_what_transformers_draws():
     steps = torch.randn(60, len(SETTINGS), 50, generator=torch.Generator().manual_seed(0))
-    writings = list(map(writing, SETTINGS))
+    samplers = list(map(sampler, SETTINGS))
     for logits in steps:
-        advance(writings, logits)
-    for row, each in enumerate(writings):
+        sample(samplers, logits)
+    for row, each in enumerate(samplers):
         assert each.made == drawn_by_transformers(each.sampling, steps[:, row]), each.sampling
 
 
@@ -63,15 +63,15 @@ def test_a_mixed_batch_draws_what_transformers_draws():
     ],
 )
 def test_penalties_and_biases_leave_the_logprobs_alone(settings, tokens):
-    each, logits = writing(Sampling(0, **settings), top_logprobs=20), torch.tensor([[3.0, 2, 0]])
+    each, logits = sampler(Sampling(0, **settings), top_logprobs=20), torch.tensor([[3.0, 2, 0]])
     for _ in tokens:
-        [output] = advance([each], logits)
+        [output] = sample([each], logits)
         assert output.token.logprob == pytest.approx(logits.log_softmax(-1)[0, output.token.id])
     assert each.made == tokens
 
 
 def test_one_row_of_nans_disturbs_no_other():
     logits = torch.tensor([[torch.nan] * 3, [-torch.inf, 9, -torch.inf]])
-    broken, good = advance([writing(Sampling(top_p=0.5), top_logprobs=2) for _ in "ab"], logits)
+    broken, good = sample([sampler(Sampling(top_p=0.5), top_logprobs=2) for _ in "ab"], logits)
     assert broken.token.logprob == -9999
     assert (good.token.id, good.token.logprob, good.token.top[1][1]) == (1, 0, -9999)

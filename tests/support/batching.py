@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shardprep.server.engine.alone import run_alone
-from shardprep.server.engine.batch import Batch
-from shardprep.server.engine.rank import prepare
-from shardprep.server.wire import Job, Sampling
+from shardprep.server.generation import Batcher, run_unbatched
+from shardprep.server.ranks import prepare
+from shardprep.server.scheduler import Scheduler
+from shardprep.server.wire import Sampling, SequenceRequest
 
 ALONE = SimpleNamespace(size=lambda: 1)
 GREEDY = Sampling(temperature=0)
@@ -19,7 +19,10 @@ def jobs_of(lengths, new_tokens):
     seeded = torch.Generator().manual_seed(0)
     prompts = [torch.randint(3, 490, [length], generator=seeded).tolist() for length in lengths]
     options = {"top_logprobs": 1, "scores_prompt": True}
-    return [Job(i, prompt, new_tokens, GREEDY, **options) for i, prompt in enumerate(prompts)]
+    return [
+        SequenceRequest(i, prompt, new_tokens, GREEDY, **options)
+        for i, prompt in enumerate(prompts)
+    ]
 
 
 @torch.no_grad()
@@ -28,17 +31,17 @@ def served(model, jobs, group=ALONE, cache_tokens=1024, step_tokens=16):
     runner, ready = prepare(model, group, cache_tokens)
     outputs, tokens = [], defaultdict(list)
     if runner:
-        batch = Batch(runner.run, runner.pages, step_tokens, model.device)
+        batch = Batcher(runner.run, Scheduler(runner.pages, step_tokens), model.device)
         for job in jobs:
             batch.add(job)
         while batch:
             outputs += batch.step()
     else:
         for job in jobs:
-            run_alone(model, job, outputs.append)
+            run_unbatched(model, job, outputs.append)
     for output in outputs:
         assert not output.error
-        tokens[output.job] += output.prompt + [output.token] * bool(output.token)
+        tokens[output.sequence] += output.prompt + [output.token] * bool(output.token)
     return ready.method, [tokens[job.id] for job in jobs]
 
 

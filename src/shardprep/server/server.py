@@ -61,7 +61,7 @@ def _launched(
     import_module("shardprep.runtime.building")
     import_module("transformers.modeling_utils")
     import_module("transformers.utils.logging").set_verbosity_error()  # warnings may quote prompts
-    from shardprep.server.engine.rank import Assignment, serve_rank
+    from shardprep.server.ranks import Assignment, serve_rank
 
     common = settings.shards, settings.revision, settings.cache_tokens
     assignments, ours, theirs = [], [], list[socket.socket]()

@@ -25,8 +25,8 @@ class Sampling(Struct):
     seed: int = 0
 
 
-class Job(Struct, tag=True):
-    """One sequence to continue."""
+class SequenceRequest(Struct, tag=True):
+    """Asks for one sequence: a choice of one prompt."""
 
     id: int
     prompt: list[int]
@@ -49,7 +49,7 @@ class Token(Struct, array_like=True):
 
 
 class Output(Struct, array_like=True):
-    job: int
+    sequence: int
     token: Token | None = None
     finish: Literal["stop", "length"] | None = None
     prompt: list[Token] = []  # the scores of the prompt's next tokens, which start at its second
@@ -70,11 +70,13 @@ class Ready(Struct, tag=True):
     method: str  # how it computes, for the log
 
 
-class Step(Struct, tag=True):
+class Batch(Struct, tag=True):
+    """What all ranks compute in one step."""
+
     spans: list[Span]
 
 
-Message = Job | Cancel | Outputs | Ready | Step
+Message = SequenceRequest | Cancel | Outputs | Ready | Batch
 _DECODER: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 
 

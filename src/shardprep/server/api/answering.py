@@ -17,7 +17,7 @@ from shardprep.server.api.choices import Choice, Delta
 from shardprep.server.api.endpoints import Endpoint
 from shardprep.server.api.errors import ApiError, hung_up
 from shardprep.server.api.prompts import Prompter
-from shardprep.server.api.replicas import Replicas, Ticket
+from shardprep.server.api.replicas import ActiveRequest, Replicas
 from shardprep.server.api.text import Spelling
 
 BODY_BYTES = 20_000_000
@@ -44,19 +44,19 @@ class Answering:
     async def _answer(self, http: Request, kind: type[Endpoint[Any]]) -> Response:
         endpoint = kind(await _body(http), self._replicas.model(), self._prompter, self._spelling)
         self.check_model(endpoint.request.model)
-        ticket = self._replicas.admit(endpoint.count_choices())
-        self._watchers.add(watcher := asyncio.create_task(_close_at_the_end(http, ticket)))
+        active = self._replicas.admit(endpoint.count_choices())
+        self._watchers.add(watcher := asyncio.create_task(_close_at_the_end(http, active)))
         watcher.add_done_callback(self._watchers.discard)
         choices = await run_in_threadpool(endpoint.make_choices)
         for choice in choices:
-            ticket.submit(choice.job)
+            active.submit(choice.sequence)
         head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
             "object": kind.chunk_object if endpoint.request.stream else kind.whole_object,
             "created": int(time.time()),
             "model": self._name,
         }
-        deltas = _deltas(ticket, choices)
+        deltas = _deltas(active, choices)
         if endpoint.request.stream:
             first = await anext(deltas)  # until then, a failure can have its own status
             events = _events(head, endpoint, choices, first, deltas)
@@ -86,22 +86,22 @@ async def _body(http: Request) -> bytes:
     return bytes(body)
 
 
-async def _close_at_the_end(http: Request, ticket: Ticket) -> None:
+async def _close_at_the_end(http: Request, active: ActiveRequest) -> None:
     """ASGI reports a disconnection when the client leaves, and also once any response is sent."""
     while (await http.receive())["type"] != "http.disconnect":
         pass
-    ticket.close(hung_up())
+    active.close(hung_up())
 
 
-async def _deltas(ticket: Ticket, choices: list[Choice]) -> AsyncIterator[Delta]:
-    unfinished = {choice.job.id: choice for choice in choices}
+async def _deltas(active: ActiveRequest, choices: list[Choice]) -> AsyncIterator[Delta]:
+    unfinished = {choice.sequence.id: choice for choice in choices}
     while unfinished:
-        output = await ticket.next_output()
-        if choice := unfinished.get(output.job):
+        output = await active.next_output()
+        if choice := unfinished.get(output.sequence):
             delta = choice.take(output)
             if delta.finish:
-                del unfinished[output.job]
-                ticket.cancel(output.job)  # after a stop string, it is still running
+                del unfinished[output.sequence]
+                active.cancel(output.sequence)  # after a stop string, it is still running
             yield delta
 
 

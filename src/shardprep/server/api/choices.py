@@ -6,7 +6,7 @@ from typing import Any
 from shardprep.server.api.parsing import Call, Parser, Piece
 from shardprep.server.api.prompts import Prompt
 from shardprep.server.api.text import Detokenizer, Stops
-from shardprep.server.wire import Job, Output, Token
+from shardprep.server.wire import Output, SequenceRequest, Token
 
 
 @dataclass
@@ -27,13 +27,13 @@ class Delta:
 @dataclass
 class Choice:
     index: int
-    job: Job
+    sequence: SequenceRequest
     prompt: Prompt
     detokenizer: Detokenizer
     stops: Stops
     parser: Parser | None = None
     echoes: bool = False
-    only_echoes: bool = False  # the job still makes a token, which is dropped
+    only_echoes: bool = False  # the sequence still makes a token, which is dropped
     one_call: bool = False
     made: int = 0  # tokens
     _calls: int = 0

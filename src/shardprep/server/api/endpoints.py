@@ -13,9 +13,9 @@ from shardprep.server.api.parsing import Call, Parser, Reasoning
 from shardprep.server.api.prompts import Prompt, Prompter, past_the_context
 from shardprep.server.api.requests import ChatRequest, CompletionRequest, R, parse
 from shardprep.server.api.text import Detokenizer, Spelling, Stops
-from shardprep.server.wire import Job, Ready, Token
+from shardprep.server.wire import Ready, SequenceRequest, Token
 
-_JOB_IDS = count()
+_SEQUENCE_IDS = count()
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
@@ -44,7 +44,9 @@ class Endpoint(ABC, Generic[R]):
     def render(self, delta: Delta) -> dict[str, Any]:
         """As an item of `choices`. Called with each choice's deltas in order, or their sum."""
 
-    def _job(self, prompt: Prompt, choice: int, asked: int | None, default: int, param: str) -> Job:
+    def _sequence(
+        self, prompt: Prompt, choice: int, asked: int | None, default: int, param: str
+    ) -> SequenceRequest:
         model, length = self._model, len(prompt.tokens)
         room = model.context - (0 if model.is_encoder_decoder else length)
         if (least := 1 if asked is None else asked) > room:
@@ -53,7 +55,9 @@ class Endpoint(ABC, Generic[R]):
         tokens = min(default, room) if asked is None else max(asked, 1)
         ends = [] if self.request.ignore_eos else list(model.end_tokens)
         sampling = self.request.sampling(choice)
-        return Job(next(_JOB_IDS), prompt.tokens, tokens, sampling, ends, media=prompt.media)
+        return SequenceRequest(
+            next(_SEQUENCE_IDS), prompt.tokens, tokens, sampling, ends, media=prompt.media
+        )
 
 
 class Completions(Endpoint[CompletionRequest]):
@@ -71,11 +75,13 @@ class Completions(Endpoint[CompletionRequest]):
             prompt = self._prompter.plain(given, model)
             before = [] if model.is_encoder_decoder else prompt.tokens[-8:]
             for number in range(request.n):
-                job = self._job(prompt, number, request.max_tokens, _COMPLETION_TOKENS, "prompt")
-                job.top_logprobs = request.logprobs
-                job.scores_prompt = request.echo and request.logprobs is not None
+                sequence = self._sequence(
+                    prompt, number, request.max_tokens, _COMPLETION_TOKENS, "prompt"
+                )
+                sequence.top_logprobs = request.logprobs
+                sequence.scores_prompt = request.echo and request.logprobs is not None
                 text = Detokenizer(self._prompter.tokenizer, before, keeps_special=False)
-                choice = Choice(len(choices), job, prompt, text, Stops(request.stops))
+                choice = Choice(len(choices), sequence, prompt, text, Stops(request.stops))
                 choice.echoes, choice.only_echoes = request.echo, request.max_tokens == 0
                 choices.append(choice)
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
@@ -136,14 +142,14 @@ class Chat(Endpoint[ChatRequest]):
         prompt, template = prompter.chat(request, self._model), prompter.response_template
         asked = request.max_completion_tokens or request.max_tokens
         for number in range(request.n):
-            job = self._job(prompt, number, asked, self._model.context, "messages")
-            job.top_logprobs = request.top_logprobs if request.logprobs else None
+            sequence = self._sequence(prompt, number, asked, self._model.context, "messages")
+            sequence.top_logprobs = request.top_logprobs if request.logprobs else None
             # A turn ends with the tokenizer's token, which the model's settings may leave out.
             if (end := prompter.tokenizer.eos_token_id) is not None and not request.ignore_eos:
-                job.end_tokens.append(end)
+                sequence.end_tokens.append(end)
             parser = Parser(template, prompt.text, request.offered_tools()) if template else None
             text = Detokenizer(prompter.tokenizer, [], keeps_special=bool(parser))
-            choice = Choice(number, job, prompt, text, Stops(request.stops), parser)
+            choice = Choice(number, sequence, prompt, text, Stops(request.stops), parser)
             choice.one_call = not request.parallel_tool_calls
             choices.append(choice)
         self._calls = Counter[int]()  # so far, of each choice that has begun

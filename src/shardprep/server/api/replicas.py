@@ -12,7 +12,15 @@ from shardprep.base.messages import say
 from shardprep.runtime.ranks.forking import ForkedWorld
 from shardprep.server.api import metrics
 from shardprep.server.api.errors import ApiError, hung_up
-from shardprep.server.wire import Cancel, Job, Output, Outputs, Ready, framed, read_message
+from shardprep.server.wire import (
+    Cancel,
+    Output,
+    Outputs,
+    Ready,
+    SequenceRequest,
+    framed,
+    read_message,
+)
 
 
 class Replica:
@@ -20,11 +28,11 @@ class Replica:
         self.number, self._world, self._end = number, world, end
         self.ready: Ready | None = None  # while it can answer
         self.failure = ""
-        self.jobs: dict[int, Ticket] = {}
+        self.sequences: dict[int, ActiveRequest] = {}
         self._up, self._held = metrics.UP.labels(number), metrics.SEQUENCES.labels(number)
         self._made = metrics.GENERATED_TOKENS.labels(number)
 
-    def send(self, message: Job | Cancel) -> None:
+    def send(self, message: SequenceRequest | Cancel) -> None:
         if not self._writer.is_closing():
             self._writer.write(framed(message))
 
@@ -50,8 +58,8 @@ class Replica:
         self.ready = None
         self._up.set(0)
         self._held.set(0)
-        for ticket in set(self.jobs.values()):
-            ticket.close(ApiError("The replica that had this request failed. Retry.", status=503))
+        for active in set(self.sequences.values()):
+            active.close(ApiError("The replica that had this request failed. Retry.", status=503))
         on_change(self)
 
     async def _listen(
@@ -68,8 +76,8 @@ class Replica:
                         self._held.set(held)
                         self._made.inc(sum(output.token is not None for output in outputs))
                         for output in outputs:
-                            if ticket := self.jobs.get(output.job):
-                                ticket.deliver(output)
+                            if active := self.sequences.get(output.sequence):
+                                active.deliver(output)
 
 
 class Replicas:
@@ -82,12 +90,12 @@ class Replicas:
         """What every living replica can do."""
         return min((r.ready for r in self._living() if r.ready), key=lambda ready: ready.context)
 
-    def admit(self, choices: int) -> "Ticket":
+    def admit(self, choices: int) -> "ActiveRequest":
         if choices > self.places:
             raise ApiError(f"`n` times the prompts is {choices}; the most is {self.places}.", "n")
         if self.taken + choices > self.places:
             raise ApiError("The queue is full. Retry shortly.", status=429, code="queue_full")
-        return Ticket(self, choices)
+        return ActiveRequest(self, choices)
 
     def least_busy(self, length: int) -> Replica:
         """Equals take turns. One that came up since the request was checked may be too small."""
@@ -95,7 +103,9 @@ class Replicas:
         if not able:
             raise ApiError("The replica for this request failed. Retry.", status=503)
         self._turn = (self._turn + 1) % len(able)
-        return min(able[self._turn :] + able[: self._turn], key=lambda replica: len(replica.jobs))
+        return min(
+            able[self._turn :] + able[: self._turn], key=lambda replica: len(replica.sequences)
+        )
 
     def _living(self) -> list[Replica]:
         if living := [replica for replica in self.all if replica.ready]:
@@ -104,8 +114,8 @@ class Replicas:
         raise ApiError(f"The model {state}.", status=503)
 
 
-class Ticket:
-    """A request's places in the queue, and the outputs of its jobs."""
+class ActiveRequest:
+    """A request's places in the queue, and the outputs of its sequences."""
 
     def __init__(self, replicas: Replicas, places: int) -> None:
         self._replicas, self._places, self._admitted = replicas, places, time.monotonic()
@@ -114,14 +124,15 @@ class Ticket:
         self._running: dict[int, Replica] = {}
         self._last_token: dict[int, float] = {}
 
-    def submit(self, job: Job) -> None:
+    def submit(self, sequence: SequenceRequest) -> None:
         if not self._places:
             raise hung_up()
-        alone = self._replicas.model().is_encoder_decoder
-        replica = self._replicas.least_busy(0 if alone else len(job.prompt) + job.max_tokens - 1)
-        self._running[job.id], replica.jobs[job.id] = replica, self
-        replica.send(job)
-        metrics.PROMPT_TOKENS.inc(len(job.prompt))
+        has_encoder = self._replicas.model().is_encoder_decoder
+        length = 0 if has_encoder else len(sequence.prompt) + sequence.max_tokens - 1
+        replica = self._replicas.least_busy(length)
+        self._running[sequence.id], replica.sequences[sequence.id] = replica, self
+        replica.send(sequence)
+        metrics.PROMPT_TOKENS.inc(len(sequence.prompt))
 
     def deliver(self, output: Output) -> None:
         if output.error:
@@ -129,12 +140,12 @@ class Ticket:
             self.close(ApiError(f"The model failed on this request. {output.error}", status=500))
             return
         if output.token:
-            now, last = time.monotonic(), self._last_token.get(output.job)
+            now, last = time.monotonic(), self._last_token.get(output.sequence)
             histogram = metrics.NEXT_TOKEN if last else metrics.FIRST_TOKEN
             histogram.observe(now - (last or self._admitted))
-            self._last_token[output.job] = now
+            self._last_token[output.sequence] = now
         if output.finish:
-            del self._running.pop(output.job).jobs[output.job]
+            del self._running.pop(output.sequence).sequences[output.sequence]
         self._outputs.put_nowait(output)
 
     async def next_output(self) -> Output:
@@ -142,15 +153,15 @@ class Ticket:
             raise output
         return output
 
-    def cancel(self, job: int) -> None:
-        if replica := self._running.pop(job, None):
-            del replica.jobs[job]
-            replica.send(Cancel(job))
+    def cancel(self, sequence: int) -> None:
+        if replica := self._running.pop(sequence, None):
+            del replica.sequences[sequence]
+            replica.send(Cancel(sequence))
 
     def close(self, why: ApiError) -> None:
         """Frees the places. `why` is for whoever still waits for outputs."""
-        for job in list(self._running):
-            self.cancel(job)
+        for sequence in list(self._running):
+            self.cancel(sequence)
         self._replicas.taken -= self._places
         self._places = 0
         self._outputs.put_nowait(why)

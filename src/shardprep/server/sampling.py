@@ -1,26 +1,25 @@
 """Chooses each sequence's next token by its own settings, whatever else is in the batch."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from shardprep.server.wire import Job, Output, Token
+from shardprep.server.wire import Output, SequenceRequest, Token
 
 _NEVER = -9999.0  # OpenAI's log-probability for what can't happen; JSON has no infinity
 _COLDEST = 1e-5  # a lower temperature is greedy, where dividing by it could overflow
 
 
-class Writing:
-    """A job under way."""
+class Sampler:
+    """What the choice of one sequence's next token depends on, besides the logits."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.sampling = job, job.sampling
+    def __init__(self, request: SequenceRequest, device: torch.device) -> None:
+        self.request, self.sampling = request, request.sampling
         self.made: list[int] = []
-        self.is_greedy = job.sampling.temperature < _COLDEST
+        self.is_greedy = request.sampling.temperature < _COLDEST
         self._device, self._counts = device, Counter[int]()
-        self._generator = torch.Generator(device).manual_seed(job.sampling.seed)
+        self._generator = torch.Generator(device).manual_seed(request.sampling.seed)
         self._seen: Tensor | None = None  # [vocabulary]
 
     def adjust(self, logits: Tensor) -> None:
@@ -29,7 +28,7 @@ class Writing:
         if (penalty := sampling.repetition_penalty) != 1:
             if self._seen is None:
                 self._seen = torch.zeros_like(logits, dtype=torch.bool)
-                self._seen[[token for token in self.job.prompt if token < len(logits)]] = True
+                self._seen[[token for token in self.request.prompt if token < len(logits)]] = True
             lowered = torch.where(logits < 0, logits * penalty, logits / penalty)
             logits.copy_(torch.where(self._seen, lowered, logits))
         shifts = dict(sampling.logit_bias)
@@ -48,34 +47,34 @@ class Writing:
         self._counts[token.id] += 1
         if self._seen is not None:
             self._seen[token.id] = True
-        if token.id in self.job.end_tokens:
-            return Output(self.job.id, token, "stop")
+        if token.id in self.request.end_tokens:
+            return Output(self.request.id, token, "stop")
         return Output(
-            self.job.id, token, "length" if len(self.made) >= self.job.max_tokens else None
+            self.request.id, token, "length" if len(self.made) >= self.request.max_tokens else None
         )
 
 
-def advance(writings: Sequence[Writing], logits: Tensor) -> list[Output]:
+def sample(samplers: list[Sampler], logits: Tensor) -> list[Output]:
     """Adds a token to each, from its row of logits."""
     scores = logits.to(torch.float32, copy=True)
-    for own, writing in zip(scores.unbind(), writings, strict=True):
-        writing.adjust(own)
+    for own, sampler in zip(scores.unbind(), samplers, strict=True):
+        sampler.adjust(own)
     chosen = scores.argmax(-1)
-    if rows := [row for row, writing in enumerate(writings) if not writing.is_greedy]:
-        chosen[rows] = _draw([writings[row] for row in rows], scores[rows])
+    if rows := [row for row, sampler in enumerate(samplers) if not sampler.is_greedy]:
+        chosen[rows] = _draw([samplers[row] for row in rows], scores[rows])
     tokens = [Token(token) for token in chosen.tolist()]
-    tops = {row: w.job.top_logprobs for row, w in enumerate(writings)}
+    tops = {row: s.request.top_logprobs for row, s in enumerate(samplers)}
     if asked := {row: top for row, top in tops.items() if top is not None}:
         rows = list(asked)
         scored = score(logits[rows], [tokens[row].id for row in rows], max(asked.values()))
         for row, token in zip(rows, scored, strict=True):
             tokens[row] = Token(token.id, token.logprob, token.top[: asked[row]])
-    return [writing.append(token) for writing, token in zip(writings, tokens, strict=True)]
+    return [sampler.append(token) for sampler, token in zip(samplers, tokens, strict=True)]
 
 
-def _draw(writings: list[Writing], scores: Tensor) -> Tensor:
+def _draw(samplers: list[Sampler], scores: Tensor) -> Tensor:
     """In transformers' order, and by `torch.multinomial`'s method, so a seed means the same."""
-    vocabulary, asked = scores.shape[1], [writing.sampling for writing in writings]
+    vocabulary, asked = scores.shape[1], [sampler.sampling for sampler in samplers]
     settings = [(s.temperature, s.top_k or vocabulary, s.top_p, s.min_p) for s in asked]
     temperature, top_k, top_p, min_p = scores.new_tensor(settings).split(1, dim=1)
     odds = (scores / temperature).softmax(-1)
@@ -88,8 +87,8 @@ def _draw(writings: list[Writing], scores: Tensor) -> Tensor:
         last = (sums < top_p * sums[:, -1:]).sum(-1, keepdim=True).clamp(max=vocabulary - 1)
         least = least.maximum(kth).maximum(ordered.gather(1, last) * (top_p < 1))
     noise = torch.empty_like(odds)
-    for row, writing in zip(noise.unbind(), writings, strict=True):
-        writing.fill_with_noise(row)
+    for row, sampler in zip(noise.unbind(), samplers, strict=True):
+        sampler.fill_with_noise(row)
     return torch.argmax((odds / noise).masked_fill_(odds < least, -1), -1)
 
 

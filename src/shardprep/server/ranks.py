@@ -1,0 +1,140 @@
+"""The ranks' loop. Rank 0 hears the server, schedules and samples; the others compute along."""
+
+import socket
+import time
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import transformers
+from torch import Tensor
+
+from shardprep.base.errors import ShardprepError
+from shardprep.families import context_length
+from shardprep.runtime.serving.paged.layout import Span
+from shardprep.runtime.serving.paged.runner import Runner
+from shardprep.runtime.serving.paged.starting import start_runner
+from shardprep.runtime.serving.paged.survey import Unsuitable
+from shardprep.runtime.shards import Shards, engine_of
+from shardprep.server.generation import Batcher, leave_sampling_to_us, run_unbatched
+from shardprep.server.scheduler import Scheduler
+from shardprep.server.wire import Batch, Cancel, Channel, Output, Outputs, Ready, SequenceRequest
+
+_UNSTATED_CONTEXT = 8192  # for models such as BLOOM and T5, whose configs give none
+_STORED_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Assignment(NamedTuple):
+    shards: str
+    revision: str | None
+    cache_tokens: int | None
+    superior: socket.socket  # to the server for rank 0, and to rank 0 for the others
+    followers: list[socket.socket]
+
+
+def serve_rank(assignment: Assignment) -> NoReturn:
+    transformers.logging.set_verbosity_error()  # again, for a rank that was not forked
+    shards = Shards(assignment.shards, revision=assignment.revision)
+    model = engine_of(shards).module
+    if not model.can_generate():
+        raise ShardprepError(f"{type(model).__name__} does not generate text. Use shardprep.load.")
+    with torch.no_grad():
+        runner, ready = prepare(model, shards.group, assignment.cache_tokens)
+        superior = Channel(assignment.superior)
+        if shards.rank:
+            _follow(model, runner, superior)
+        leader = _Leader(model, runner, superior, list(map(Channel, assignment.followers)))
+        superior.send(ready)
+        leader.run()
+
+
+def prepare(model: Any, group: Any, cache_tokens: int | None) -> tuple[Runner | None, Ready]:
+    config, stored = model.config, model.generation_config
+    context = context_length(config.to_dict()) or _UNSTATED_CONTEXT
+    takes_images = getattr(config, "vision_config", None) is not None
+    leave_sampling_to_us(model)
+    try:
+        runner = start_runner(model, group, context, cache_tokens, shares_memory=takes_images)
+        context, method = min(context, runner.capacity), runner.method
+    except Unsuitable as reason:
+        runner = None
+        method = f"one request at a time through generate, because {reason}"
+    ends = stored.eos_token_id
+    defaults = {name: getattr(stored, name, None) for name in _STORED_SETTINGS}
+    return runner, Ready(
+        context=context,
+        vocabulary=config.get_text_config().vocab_size,
+        end_tokens=[ends] if isinstance(ends, int) else list(ends or ()),
+        defaults={name: value for name, value in defaults.items() if value is not None},
+        is_encoder_decoder=config.is_encoder_decoder,
+        method=method,
+    )
+
+
+def _follow(model: Any, runner: Runner | None, leader: Channel) -> NoReturn:
+    while True:
+        match leader.receive():
+            case Batch(spans=spans) if runner:
+                runner.run(spans)
+            case SequenceRequest() as request:
+                run_unbatched(model, request, lambda _: False)
+
+
+class _Leader:
+    def __init__(
+        self, model: Any, runner: Runner | None, server: Channel, followers: list[Channel]
+    ) -> None:
+        self._model, self._server, self._followers = model, server, followers
+        self._unbatched: dict[int, SequenceRequest] = {}  # in order, the one under way first
+        self._batcher: Batcher | None = None
+        if runner:
+
+            def run_on_all(spans: list[Span]) -> Tensor:
+                self._tell_followers(Batch(spans))
+                return runner.run(spans)
+
+            scheduler = Scheduler(runner.pages, runner.most_tokens)
+            self._batcher = Batcher(run_on_all, scheduler, model.device)
+
+    def run(self) -> NoReturn:
+        batch_turn_ends = 0.0  # an unbatched sequence owes the batch as much time as it took
+        while True:
+            self._take_messages(wait=not self._held())
+            started = time.monotonic()
+            if self._batcher and (not self._unbatched or started < batch_turn_ends):
+                self._send(self._batcher.step())
+            elif self._unbatched:
+                request = next(iter(self._unbatched.values()))
+                self._tell_followers(request)
+                run_unbatched(self._model, request, self._report)
+                batch_turn_ends = 2 * time.monotonic() - started
+
+    def _take_messages(self, wait: bool = False) -> None:
+        while wait or self._server.has_message():
+            wait = False
+            match self._server.receive():
+                case SequenceRequest() as request if self._batcher is None or request.media:
+                    self._unbatched[request.id] = request
+                case SequenceRequest() as request if self._batcher is not None:
+                    self._batcher.add(request)
+                case Cancel(id=cancelled):
+                    self._unbatched.pop(cancelled, None)
+                    if self._batcher:
+                        self._batcher.remove(cancelled)
+                    self._send([])
+
+    def _report(self, output: Output) -> bool:
+        if output.finish or output.error:
+            self._unbatched.pop(output.sequence, None)
+        self._send([output])
+        self._take_messages()
+        return output.sequence not in self._unbatched
+
+    def _held(self) -> int:
+        return len(self._unbatched) + len(self._batcher or ())
+
+    def _send(self, outputs: list[Output]) -> None:
+        self._server.send(Outputs(outputs, self._held()))
+
+    def _tell_followers(self, message: SequenceRequest | Batch) -> None:
+        for follower in self._followers:
+            follower.send(message)
