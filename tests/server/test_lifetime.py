@@ -14,7 +14,7 @@ import pytest
 
 from shardprep.base.errors import UsageError
 from shardprep.cli import commands
-from shardprep.server.placement import count_replicas, describe
+from shardprep.server.process import count_replicas, describe
 from support.processes import cli, free_port, run
 from support.serving import Server, is_gone, until
 

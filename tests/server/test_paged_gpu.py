@@ -29,8 +29,8 @@ os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_IB_DISABLE="1")
 os.register_at_fork(after_in_child=lambda: os.environ.update(NCCL_HOSTID=str(os.getpid())))
 if __name__ == "__main__":
     from shardprep.cli import main
-    from shardprep.server import placement
-    placement.count_replicas = lambda *_: 1
+    from shardprep.server import process
+    process.count_replicas = lambda *_: 1
     main()
 """
 

@@ -1,6 +1,5 @@
 """`shardprep serve`. `--help` imports this module, so all else is imported when it runs."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -62,7 +61,6 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
 
     from shardprep.base.messages import say
     from shardprep.runtime.start.read_ahead import ReadAhead
-    from shardprep.server.settings import Settings
 
     key = options["api_key"]
     if key is None:
@@ -85,11 +83,12 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
         if key is None and not listener.getsockname()[0].startswith(("127.", "::1")):
             say(f"Warning: anyone who can reach {host} can use this server. Set --api-key.")
         name = name or shards.rstrip("/")
-        settings = Settings(shards, tp=tp, side_files=side_files, name=name, **options)
         read_ahead = ReadAhead()
         read_ahead.start(Path(shards, part) for part in parts)
         os.register_at_fork(before=read_ahead.stop)  # each rank goes on with its own share
-        import_module("shardprep.server.server").run(settings, listener)
+        from shardprep.server.process import ServerOptions, run
+
+        run(ServerOptions(shards, tp=tp, side_files=side_files, name=name, **options), listener)
 
 
 def _look_at(shards: str, revision: str | None) -> tuple[int, str, list[str]]:

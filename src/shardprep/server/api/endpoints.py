@@ -7,15 +7,13 @@ from collections import Counter, defaultdict
 from itertools import count
 from typing import Any, ClassVar, Generic
 
-from shardprep.server.api.choices import Choice, Delta
-from shardprep.server.api.errors import ApiError
+from shardprep.server.api.choices import Choice, Delta, Detokenizer, Spelling, Stops
 from shardprep.server.api.parsing import Call, Parser, Reasoning
 from shardprep.server.api.prompts import Prompt, Prompter, past_the_context
-from shardprep.server.api.requests import ChatRequest, CompletionRequest, R, parse
-from shardprep.server.api.text import Detokenizer, Spelling, Stops
+from shardprep.server.api.protocol import ApiError, ChatRequest, CompletionRequest, R, parse
 from shardprep.server.wire import Ready, SequenceRequest, Token
 
-_SEQUENCE_IDS = count()
+_IDS = count()
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
@@ -56,7 +54,7 @@ class Endpoint(ABC, Generic[R]):
         ends = [] if self.request.ignore_eos else list(model.end_tokens)
         sampling = self.request.sampling(choice)
         return SequenceRequest(
-            next(_SEQUENCE_IDS), prompt.tokens, tokens, sampling, ends, media=prompt.media
+            next(_IDS), prompt.tokens, tokens, sampling, ends, media=prompt.media
         )
 
 
@@ -69,20 +67,19 @@ class Completions(Endpoint[CompletionRequest]):
 
     def make_choices(self) -> list[Choice]:
         request, model, choices = self.request, self._model, list[Choice]()
+        asked = request.max_tokens
         if request.echo and model.is_encoder_decoder:
             raise ApiError("`echo` is not supported for a model with an encoder.", "echo")
         for given in request.prompts():
             prompt = self._prompter.plain(given, model)
             before = [] if model.is_encoder_decoder else prompt.tokens[-8:]
             for number in range(request.n):
-                sequence = self._sequence(
-                    prompt, number, request.max_tokens, _COMPLETION_TOKENS, "prompt"
-                )
+                sequence = self._sequence(prompt, number, asked, _COMPLETION_TOKENS, "prompt")
                 sequence.top_logprobs = request.logprobs
                 sequence.scores_prompt = request.echo and request.logprobs is not None
                 text = Detokenizer(self._prompter.tokenizer, before, keeps_special=False)
                 choice = Choice(len(choices), sequence, prompt, text, Stops(request.stops))
-                choice.echoes, choice.only_echoes = request.echo, request.max_tokens == 0
+                choice.echoes, choice.only_echoes = request.echo, asked == 0
                 choices.append(choice)
         self._offsets: defaultdict[int, _Offsets] = defaultdict(_Offsets)
         return choices
@@ -140,14 +137,14 @@ class Chat(Endpoint[ChatRequest]):
     def make_choices(self) -> list[Choice]:
         request, prompter, choices = self.request, self._prompter, []
         prompt, template = prompter.chat(request, self._model), prompter.response_template
-        asked = request.max_completion_tokens or request.max_tokens
+        asked, tools = request.max_completion_tokens or request.max_tokens, request.offered_tools()
         for number in range(request.n):
             sequence = self._sequence(prompt, number, asked, self._model.context, "messages")
             sequence.top_logprobs = request.top_logprobs if request.logprobs else None
             # A turn ends with the tokenizer's token, which the model's settings may leave out.
             if (end := prompter.tokenizer.eos_token_id) is not None and not request.ignore_eos:
                 sequence.end_tokens.append(end)
-            parser = Parser(template, prompt.text, request.offered_tools()) if template else None
+            parser = Parser(prompter.tokenizer, template, prompt.text, tools) if template else None
             text = Detokenizer(prompter.tokenizer, [], keeps_special=bool(parser))
             choice = Choice(number, sequence, prompt, text, Stops(request.stops), parser)
             choice.one_call = not request.parallel_tool_calls

@@ -1,6 +1,9 @@
-"""From a request's text to the model's tokens."""
+"""From a request's text and images to the model's tokens. Nothing that it names is fetched."""
 
+import base64
 import inspect
+import io
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -8,16 +11,19 @@ import msgspec
 import safetensors.torch
 import torch
 import transformers
+from PIL import Image, ImageOps
 
 from shardprep.base.errors import ShardprepError
 from shardprep.checkpoints.checkpoint import read_config
 from shardprep.runtime.processor import load_processor
-from shardprep.server.api.errors import ApiError
-from shardprep.server.api.images import decode_images
 from shardprep.server.api.parsing import response_template
-from shardprep.server.api.requests import ChatRequest, Image, Message, Text
+from shardprep.server.api.protocol import ApiError, ChatMessage, ChatRequest, ImagePart, TextPart
 from shardprep.server.wire import Ready
 from shardprep.storage.local.folder import Folder
+
+_MOST_IMAGES, _MOST_PIXELS = 16, 50_000_000  # in one request
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 
 
 class Prompt(NamedTuple):
@@ -59,7 +65,7 @@ class Prompter:
 
     def chat(self, request: ChatRequest, model: Ready) -> Prompt:
         parts = [p for m in request.messages if isinstance(m.content, list) for p in m.content]
-        urls = [part.image_url.url for part in parts if isinstance(part, Image)]
+        urls = [part.image_url.url for part in parts if isinstance(part, ImagePart)]
         if urls and self._processor is None:
             raise ApiError(f"`image_url` is not supported. {self._why_no_images}", "messages")
         text = self._render(request)
@@ -67,7 +73,7 @@ class Prompter:
         if not urls:
             return Prompt(tokens, text)
         options = {"add_special_tokens": False, "return_tensors": "pt"}
-        images = decode_images(urls)
+        images = _decode_images(urls)
         try:
             inputs = dict(self._processor(text=[text], images=[images], **options))
         except Exception as error:  # such as for an image that is too narrow
@@ -89,7 +95,7 @@ class Prompter:
         if tools and not self._calls_tools(tools):
             raise ApiError(
                 "`tools` is not supported: this model's chat template does not show them, or "
-                "transformers has no `response_template` that parses its calls.",
+                "its tokenizer has no `response_template` that parses its calls.",
                 "tools",
             )
         try:
@@ -110,17 +116,21 @@ class Prompter:
         shown = "tools" in self.tokenizer.get_chat_template(self._template, tools)
         return shown and "tool_calls" in parsed
 
-    def _for_template(self, message: Message) -> dict[str, Any]:
+    def _for_template(self, message: ChatMessage) -> dict[str, Any]:
         values = {k: v for k, v in msgspec.to_builtins(message).items() if v not in (None, [])}
         content = message.content or ""
-        parts: list[Text | Image] = [Text(content)] if isinstance(content, str) else content
+        parts: list[TextPart | ImagePart] = (
+            [TextPart(content)] if isinstance(content, str) else content
+        )
         if self._processor:
             values["content"] = [
-                {"type": "text", "text": part.text} if isinstance(part, Text) else {"type": "image"}
+                {"type": "text", "text": part.text}
+                if isinstance(part, TextPart)
+                else {"type": "image"}
                 for part in parts
             ]
         else:
-            values["content"] = "\n".join(part.text for part in parts if isinstance(part, Text))
+            values["content"] = "\n".join(part.text for part in parts if isinstance(part, TextPart))
         for call in values.get("tool_calls", ()):
             call["type"] = "function"
             with suppress(msgspec.DecodeError):  # templates take the arguments as an object
@@ -160,3 +170,30 @@ def _check(tokens: list[int], model: Ready, param: str, has_images: bool = False
         raise ApiError(
             f"The prompt has token {last}, and the model only {model.vocabulary}.", param
         )
+
+
+def _decode_images(urls: list[str]) -> list[Image.Image]:
+    too_much = f"A request may have {_MOST_IMAGES} images, with {_MOST_PIXELS:,} pixels in all."
+    if len(urls) > _MOST_IMAGES:
+        raise ApiError(too_much, "messages")
+    images, pixels = [], 0
+    for url in urls:
+        if not (start := _DATA_URL.match(url)):
+            raise ApiError(
+                "`image_url` must be a data URL, as in data:image/png;base64,... This server "
+                "fetches no URL and reads no file.",
+                "messages",
+            )
+        try:
+            image = Image.open(io.BytesIO(base64.b64decode(url[start.end() :])), formats=_FORMATS)
+            if (pixels := pixels + image.width * image.height) > _MOST_PIXELS:
+                raise ApiError(too_much, "messages")
+            images.append(ImageOps.exif_transpose(image).convert("RGB"))
+        except Image.DecompressionBombError:
+            raise ApiError(too_much, "messages") from None
+        except (OSError, ValueError, SyntaxError):
+            formats = ", ".join(_FORMATS)
+            raise ApiError(
+                f"An `image_url` is damaged, or none of {formats}.", "messages"
+            ) from None
+    return images

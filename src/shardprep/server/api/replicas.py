@@ -1,4 +1,4 @@
-"""The server's view of its replicas, and of the requests that they are working on."""
+"""The server's view of its replicas and their requests, and the metrics of both."""
 
 import asyncio
 import socket
@@ -6,12 +6,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.runtime.ranks.forking import ForkedWorld
-from shardprep.server.api import metrics
-from shardprep.server.api.errors import ApiError, hung_up
+from shardprep.server.api.protocol import ApiError, hung_up
 from shardprep.server.wire import (
     Cancel,
     Output,
@@ -22,6 +24,24 @@ from shardprep.server.wire import (
     read_message,
 )
 
+_SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60)
+
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+_counter = partial(Counter, namespace="shardprep", registry=REGISTRY)
+_gauge = partial(Gauge, namespace="shardprep", registry=REGISTRY)
+_histogram = partial(Histogram, namespace="shardprep", registry=REGISTRY, buckets=_SECONDS)
+
+RESPONSES = _counter("responses", "Answers to requests for completions.", ["status"])
+_PROMPT_TOKENS = _counter("prompt_tokens", "Tokens sent to replicas.")
+_GENERATED_TOKENS = _counter("generated_tokens", "Tokens that a replica made.", ["replica"])
+_FIRST_TOKEN = _histogram("time_to_first_token_seconds", "From a request's admission.")
+_NEXT_TOKEN = _histogram("time_between_tokens_seconds", "Within a choice.")
+_PLACES = _gauge("places_taken", "Choices that count to --max-requests.")
+_SEQUENCES = _gauge("replica_sequences", "Choices running or waiting.", ["replica"])
+_UP = _gauge("replica_up", "Whether it can answer.", ["replica"])
+
 
 class Replica:
     def __init__(self, number: int, world: ForkedWorld, end: socket.socket) -> None:
@@ -29,8 +49,8 @@ class Replica:
         self.ready: Ready | None = None  # while it can answer
         self.failure = ""
         self.sequences: dict[int, ActiveRequest] = {}
-        self._up, self._held = metrics.UP.labels(number), metrics.SEQUENCES.labels(number)
-        self._made = metrics.GENERATED_TOKENS.labels(number)
+        self._up, self._held = _UP.labels(number), _SEQUENCES.labels(number)
+        self._made = _GENERATED_TOKENS.labels(number)
 
     def send(self, message: SequenceRequest | Cancel) -> None:
         if not self._writer.is_closing():
@@ -84,7 +104,7 @@ class Replicas:
     def __init__(self, replicas: list[Replica], places: int) -> None:
         self.all, self.places, self.taken = replicas, places, 0
         self._turn = 0
-        metrics.PLACES.set_function(lambda: self.taken)
+        _PLACES.set_function(lambda: self.taken)
 
     def model(self) -> Ready:
         """What every living replica can do."""
@@ -103,9 +123,7 @@ class Replicas:
         if not able:
             raise ApiError("The replica for this request failed. Retry.", status=503)
         self._turn = (self._turn + 1) % len(able)
-        return min(
-            able[self._turn :] + able[: self._turn], key=lambda replica: len(replica.sequences)
-        )
+        return min(able[self._turn :] + able[: self._turn], key=lambda r: len(r.sequences))
 
     def _living(self) -> list[Replica]:
         if living := [replica for replica in self.all if replica.ready]:
@@ -132,7 +150,7 @@ class ActiveRequest:
         replica = self._replicas.least_busy(length)
         self._running[sequence.id], replica.sequences[sequence.id] = replica, self
         replica.send(sequence)
-        metrics.PROMPT_TOKENS.inc(len(sequence.prompt))
+        _PROMPT_TOKENS.inc(len(sequence.prompt))
 
     def deliver(self, output: Output) -> None:
         if output.error:
@@ -141,7 +159,7 @@ class ActiveRequest:
             return
         if output.token:
             now, last = time.monotonic(), self._last_token.get(output.sequence)
-            histogram = metrics.NEXT_TOKEN if last else metrics.FIRST_TOKEN
+            histogram = _NEXT_TOKEN if last else _FIRST_TOKEN
             histogram.observe(now - (last or self._admitted))
             self._last_token[output.sequence] = now
         if output.finish:

@@ -1,14 +1,18 @@
-"""What a request may say. Any other option, and any other value of these, is refused by name."""
+"""What a request may say, and errors in OpenAI's shape. Any other option is refused by name."""
 
 import re
 import secrets
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from fastapi.responses import JSONResponse
 from msgspec import Meta, Struct
 
-from shardprep.server.api.errors import ApiError
 from shardprep.server.wire import Sampling
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that neighbouring seeds share none
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 TokenId = Annotated[int, Meta(ge=0)]
@@ -17,7 +21,26 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=256)]
 
-_SEED_STEP = 0x9E3779B97F4A7C15  # between choices, so that neighbouring seeds share none
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, param: str | None = None, status: int = 400, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self._param, self._code = status, param, code
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        details = {"type": _TYPES.get(self.status, kind), "param": self._param, "code": self._code}
+        return {"error": {"message": str(self)[:1000], **details}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+
+
+def hung_up() -> ApiError:
+    """Nobody reads it. The status is nginx's, for the metrics."""
+    return ApiError("The client closed the connection.", status=499)
 
 
 class _Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -32,7 +55,7 @@ class ResponseFormat(Struct):
     type: Literal["text"]
 
 
-class Request(_Strict, kw_only=True):
+class ApiRequest(_Strict, kw_only=True):
     model: str | None = None
     n: Count = 1
     stream: bool = False
@@ -63,7 +86,7 @@ class Request(_Strict, kw_only=True):
         return Sampling(**given)
 
 
-class CompletionRequest(Request, kw_only=True):
+class CompletionRequest(ApiRequest, kw_only=True):
     prompt: str | list[str | TokenId | list[TokenId]]
     max_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     logprobs: Alternatives | None = None
@@ -84,7 +107,7 @@ class CompletionRequest(Request, kw_only=True):
         return list(given)
 
 
-class Text(Struct, tag="text"):
+class TextPart(Struct, tag="text"):
     text: str
 
 
@@ -93,7 +116,7 @@ class ImageUrl(_Strict):
     detail: Literal["auto"] | None = None
 
 
-class Image(Struct, tag="image_url"):
+class ImagePart(Struct, tag="image_url"):
     image_url: ImageUrl
 
 
@@ -107,11 +130,11 @@ class ToolCall(Struct):
     id: str = ""
 
 
-class Message(Struct):
+class ChatMessage(Struct):
     """Clients send answers back whole, with fields of their own, so others are let through."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Text | Image] | None = None
+    content: str | list[TextPart | ImagePart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -132,8 +155,8 @@ class Tool(_Strict):
     function: Function
 
 
-class ChatRequest(Request, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+class ChatRequest(ApiRequest, kw_only=True):
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=10_000)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -160,7 +183,7 @@ class ChatRequest(Request, kw_only=True):
         return tools if self.tool_choice == "auto" else []
 
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=ApiRequest)
 
 
 def parse(body: bytes, kind: type[R], defaults: dict[str, Any]) -> R:

@@ -2,46 +2,59 @@
 
 import asyncio
 import os
+import shlex
 import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 
-from shardprep.base.errors import ShardprepError
+from shardprep.base.errors import ShardprepError, UsageError
 from shardprep.base.messages import say
 from shardprep.runtime.ranks import forking
-from shardprep.server import placement
-from shardprep.server.settings import Settings
 from shardprep.storage.local.folder import Folder
 
 _DRAIN_SECONDS = 60
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs
 
 
-def run(settings: Settings, listener: socket.socket) -> None:
+@dataclass(frozen=True)
+class ServerOptions:
+    shards: str
+    revision: str | None
+    tp: int
+    side_files: str  # a local folder with the config and the tokenizer
+    name: str
+    replicas: int | None
+    max_requests: int | None
+    cache_tokens: int | None
+    api_key: str | None = field(repr=False)
+
+
+def run(options: ServerOptions, listener: socket.socket) -> None:
     gpus = forking.usable_gpus()
-    count = placement.count_replicas(settings.shards, settings.tp, settings.replicas, gpus)
+    count = count_replicas(options.shards, options.tp, options.replicas, gpus)
     if not gpus:
         forking.use_the_cpu()
     os.register_at_fork(after_in_child=listener.close)
-    with _launched(settings, count) as launched:
+    with _launched(options, count) as launched:
         for number, (world, _) in enumerate(launched):
-            say(placement.describe(number, world.pids, gpus))
+            say(describe(number, world.pids, gpus))
         # While the ranks load.
         from shardprep.server.api.app import make_app
         from shardprep.server.api.prompts import Prompter
         from shardprep.server.api.replicas import Replica, Replicas
 
         members = [Replica(number, *both) for number, both in enumerate(launched)]
-        replicas = Replicas(members, settings.max_requests or 256 * count)
-        prompter = Prompter(Folder(Path(settings.side_files)))
+        replicas = Replicas(members, options.max_requests or 256 * count)
+        prompter = Prompter(Folder(Path(options.side_files)))
         config = uvicorn.Config(
-            make_app(settings.name, replicas, prompter, settings.api_key),
+            make_app(options.name, replicas, prompter, options.api_key),
             lifespan="off",
             ws="none",
             log_level="warning",
@@ -49,12 +62,12 @@ def run(settings: Settings, listener: socket.socket) -> None:
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
-        asyncio.run(_serve(uvicorn.Server(config), listener, members, settings.name))
+        asyncio.run(_serve(uvicorn.Server(config), listener, members, options.name))
 
 
 @contextmanager
 def _launched(
-    settings: Settings, count: int
+    options: ServerOptions, count: int
 ) -> Iterator[list[tuple[forking.ForkedWorld, socket.socket]]]:
     """Each replica's ranks, and the server's end of a connection to its rank 0."""
     # Only now, since DeepSpeed picks its device as it is imported.
@@ -63,10 +76,10 @@ def _launched(
     import_module("transformers.utils.logging").set_verbosity_error()  # warnings may quote prompts
     from shardprep.server.ranks import Assignment, serve_rank
 
-    common = settings.shards, settings.revision, settings.cache_tokens
+    common = options.shards, options.revision, options.cache_tokens
     assignments, ours, theirs = [], [], list[socket.socket]()
     for _ in range(count):
-        uppers, lowers = zip(*(socket.socketpair() for _ in range(settings.tp)), strict=True)
+        uppers, lowers = zip(*(socket.socketpair() for _ in range(options.tp)), strict=True)
         ranks = [Assignment(*common, lowers[0], list(uppers[1:]))]
         assignments.append(ranks + [Assignment(*common, end, []) for end in lowers[1:]])
         ours.append(uppers[0])
@@ -110,3 +123,32 @@ async def _serve(
     if all(replica.failure for replica in replicas):
         reasons = dict.fromkeys(replica.failure for replica in replicas)
         raise ShardprepError(" ".join(["No replica is left.", *reasons]))
+
+
+def count_replicas(shards: str, tp: int, wanted: int | None, gpus: int) -> int:
+    if not gpus:
+        return wanted or 1
+    if (wanted or 1) * tp <= gpus:
+        return wanted or gpus // tp
+    wanted, path = wanted or 1, shlex.quote(shards)
+    cures = []
+    if tp <= gpus:
+        cures.append(f"shardprep serve {path} --replicas {gpus // tp}")
+    if smaller := gpus // wanted:
+        cures.append(
+            f"shardprep split --model {path} --tp {smaller} --output shards-tp{smaller} && "
+            f"shardprep serve shards-tp{smaller} --replicas {wanted}"
+        )
+    if tp > gpus:
+        cures.append(f"CUDA_VISIBLE_DEVICES= shardprep serve {path}  # on the CPU")
+    raise UsageError(
+        f"Each rank needs a GPU of its own: {wanted} replica(s) x tp={tp} = {wanted * tp} GPUs, "
+        f"and {gpus} are usable. Run one of:\n    " + "\n    ".join(cures)
+    )
+
+
+def describe(replica: int, pids: list[int], gpus: int) -> str:
+    tp = len(pids)
+    own = ", ".join(str(replica * tp + rank) for rank in range(tp))
+    where = f"GPU {own}" if gpus else "the CPU"
+    return f"Replica {replica}: tp={tp} on {where} (pid {', '.join(map(str, pids))})"
