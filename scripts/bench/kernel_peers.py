@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from shardprep.runtime.kernels import plain
-from shardprep.runtime.kernels.weight import unpack_nibbles
+from shardprep.ops import plain
+from shardprep.ops.weight import unpack_nibbles
 
 
 def torch_int8(weight):

@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from bench.kernel_peers import PEERS
 from bench.measure import print_table
-from shardprep.runtime.kernels import plain
-from shardprep.runtime.kernels.experts import PackedExperts
-from shardprep.runtime.kernels.linear import PackedLinear
+from shardprep.ops import plain
+from shardprep.ops.experts import PackedExperts
+from shardprep.ops.linear import PackedLinear
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from support.packed_weights import random_weight

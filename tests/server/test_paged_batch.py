@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardprep import ShardprepError
-from shardprep.runtime.serving.paged import starting
+from shardprep.decode.paged import starting
 from shardprep.server.scheduler import Scheduler
 from shardprep.server.wire import SequenceRequest
 from support.batching import GREEDY, assert_as_alone, jobs_of, served

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from shardprep.runtime.serving.paged.attention import Layer, attend_plainly
-from shardprep.runtime.serving.paged.layout import PAGE, Inputs, Span, lay_out
+from shardprep.decode.paged.attention import Layer, attend_plainly
+from shardprep.decode.paged.layout import PAGE, Inputs, Span, lay_out
 from support.batching import assert_as_alone, jobs_of, served
 from support.models import plain_model, random_model
 from support.serving import Server, byte_tokenizer
@@ -49,7 +49,7 @@ if __name__ == "__main__":
     [([(700, 1)], 1), ([(0, 1), (95, 1), (30, 7)], 16), ([(64, 1), (5, 150)], 192)],
 )
 def test_the_kernel(steps, size, dtype, heads, key_heads, key, value, window, cap, sinks):
-    from shardprep.runtime.serving.paged.kernel import attend_in_tiles
+    from shardprep.decode.paged.kernel import attend_in_tiles
 
     torch.manual_seed(0)
     dtype = torch.float16 if dtype == torch.bfloat16 and not HAS_GPU else dtype  # NumPy has none

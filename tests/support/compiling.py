@@ -15,12 +15,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shardprep.runtime.fusing.gpu import rows
-from shardprep.runtime.fusing.gpu.attention import attend
-from shardprep.runtime.kernels import stack
-from shardprep.runtime.kernels.gpu import launch, tilings
-from shardprep.runtime.kernels.routing import Routing
-from shardprep.runtime.serving.paged.kernel import attend_in_tiles
+from shardprep.decode.paged.kernel import attend_in_tiles
+from shardprep.ops import stack
+from shardprep.ops.routing import Routing
+from shardprep.ops.triton import launch, tilings
+from shardprep.ops.triton import norms as rows
+from shardprep.ops.triton.attention import attend
 from support.packed_weights import FORMS, random_weight
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

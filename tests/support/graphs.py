@@ -24,7 +24,7 @@ class Recording(TorchDispatchMode):
         self.operations = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        from shardprep.runtime.decoding.capture import Uncapturable
+        from shardprep.decode.capture import Uncapturable
 
         by_mask = operation is aten.index.Tensor and any(
             index is not None and index.dtype == torch.bool for index in args[1]
@@ -67,7 +67,7 @@ def _record(step, device, pool=None):
 
 def _routed(inputs, weight, bias, routing):
     """On a CPU the plain product looks at the choices."""
-    from shardprep.runtime.kernels.plain import dequantize
+    from shardprep.ops.plain import dequantize
 
     rows = inputs.repeat_interleave(len(routing.chosen) // len(inputs), 0)
     outputs = (dequantize(weight, inputs.dtype)[routing.chosen] @ rows[..., None])[..., 0]
@@ -77,10 +77,10 @@ def _routed(inputs, weight, bias, routing):
 @contextmanager
 def graphs():
     """Yields the counts of captures and replays, and what is printed."""
+    from shardprep.decode import capture
+    from shardprep.decode.step import Step
+    from shardprep.ops import plain
     from shardprep.runtime import building
-    from shardprep.runtime.decoding import capture
-    from shardprep.runtime.decoding.step import Step
-    from shardprep.runtime.kernels import plain
 
     seen = SimpleNamespace(capture=0, replay=0, notes=io.StringIO())
 

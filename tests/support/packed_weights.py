@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from shardprep.runtime.kernels.weight import PackedWeight
+from shardprep.ops.weight import PackedWeight
 
 WHOLE = 2**20  # a tile's side that covers any weight
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]

@@ -57,7 +57,7 @@ def build_model(
         check_room(slots, packing, manifest, free, device)
     receiver = Receiver(model, slots, packing, files, world, device)
     if choices.cuda_graph and has_graphs(device) and model.can_generate():
-        from shardprep.runtime.decoding.graphs import Graphs
+        from shardprep.decode.graphs import Graphs
 
         Graphs(model, group)
     keep_in_step(model, blueprint, group, device, receiver.require_loaded)

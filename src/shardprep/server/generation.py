@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from shardprep.runtime.serving.paged.layout import Span
+from shardprep.decode.paged.layout import Span
 from shardprep.server.sampling import Sampler, sample, score
 from shardprep.server.scheduler import Scheduler
 from shardprep.server.wire import Output, SequenceRequest

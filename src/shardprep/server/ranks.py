@@ -9,11 +9,11 @@ import transformers
 from torch import Tensor
 
 from shardprep.base.errors import ShardprepError
+from shardprep.decode.paged.layout import Span
+from shardprep.decode.paged.runner import Runner
+from shardprep.decode.paged.starting import start_runner
+from shardprep.decode.paged.survey import Unsuitable
 from shardprep.families import context_length
-from shardprep.runtime.serving.paged.layout import Span
-from shardprep.runtime.serving.paged.runner import Runner
-from shardprep.runtime.serving.paged.starting import start_runner
-from shardprep.runtime.serving.paged.survey import Unsuitable
 from shardprep.runtime.shards import Shards, engine_of
 from shardprep.server.generation import Batcher, leave_sampling_to_us, run_unbatched
 from shardprep.server.scheduler import Scheduler

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from shardprep.runtime.serving.paged.layout import PAGE, SEQUENCES, Span
+from shardprep.decode.paged.layout import PAGE, SEQUENCES, Span
 
 _SCORED_TOKENS = 512  # in a batch that scores a prompt, since each takes a row of logits
 _RESERVE = 0.15  # of the pages. With fewer free, prompts wait and leave them to decoding

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from shardprep.runtime.serving.paged.layout import Span
+from shardprep.decode.paged.layout import Span
 
 _LENGTH_BYTES = 4
 

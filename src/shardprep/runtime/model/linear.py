@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from shardprep.runtime.kernels.linear import PackedLinear
-from shardprep.runtime.kernels.plain import dequantize
-from shardprep.runtime.kernels.weight import PackedWeight
+from shardprep.ops.linear import PackedLinear
+from shardprep.ops.plain import dequantize
+from shardprep.ops.weight import PackedWeight
 from shardprep.runtime.model.layers import from_all_ranks, summed
 from shardprep.runtime.ranks.world import Group
 

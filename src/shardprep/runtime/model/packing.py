@@ -19,9 +19,9 @@ from shardprep.encodings.stacks import float_encoding, is_routed
 from shardprep.families.blueprint import Blueprint, Weight
 from shardprep.geometry.axes import cut_of, shape_of
 from shardprep.geometry.plan import Entry, Plan
-from shardprep.runtime.kernels.experts import PackedExperts, PackedLlama4Experts
-from shardprep.runtime.kernels.plain import dequantize
-from shardprep.runtime.kernels.weight import PackedWeight
+from shardprep.ops.experts import PackedExperts, PackedLlama4Experts
+from shardprep.ops.plain import dequantize
+from shardprep.ops.weight import PackedWeight
 from shardprep.runtime.model.linear import ShardLinear
 from shardprep.runtime.model.repacking import Share, joined, repacked
 from shardprep.runtime.model.surgery import mismatch

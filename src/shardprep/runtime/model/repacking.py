@@ -13,7 +13,7 @@ from torch import Tensor
 from shardprep.base.dtypes import Array
 from shardprep.encodings.encoding import Along, Encoding, Member, MemberRole, Target
 from shardprep.geometry.axes import Axes, Coarse
-from shardprep.runtime.kernels.weight import PackedWeight, unpack_nibbles
+from shardprep.ops.weight import PackedWeight, unpack_nibbles
 
 
 class Share(NamedTuple):

@@ -1,1 +1,0 @@
-"""The Triton kernels of fused layers. Only a model on an NVIDIA GPU imports them."""

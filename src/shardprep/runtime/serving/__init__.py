@@ -1,1 +1,0 @@
-"""The step that the server runs over a paged cache."""
