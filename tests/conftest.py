@@ -11,6 +11,7 @@ from support.disk import Disk
 from support.hub import Hub
 from support.models import save_model
 from support.ranks import Ranks
+from support.selection import is_slow
 
 torch.set_num_threads(1)  # idle threads spin, and would take the cores from the ranks
 
@@ -22,6 +23,11 @@ if hasattr(os, "SCHED_BATCH"):
 # A background job starts with SIGINT ignored, and so would the commands that the tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_itemcollected(item):
+    if is_slow(item):
+        item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

@@ -44,6 +44,7 @@ def zipped(pickled):
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.slow
 def test_fuzzed(reader, tmp_path):
     outcomes = fuzz(reader, tmp_path, range(600 if reader == "manifest" else 3000))
     assert outcomes["accepted"] > 10 and outcomes["refused"] > 100

@@ -62,6 +62,7 @@ def test_the_script_to_copy(source, shards):
     assert continued(source, "w5 w6", 32) in result.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_one_rank_needs_no_launcher(source, tmp_path):
     shards = shardprep.split(source, 1, tmp_path)
     result = run([sys.executable, ROOT / "scripts/serve.py", shards, "w5 w6"])

@@ -14,6 +14,7 @@ from support.ranks import outputs_of
 KERNEL = {"layout": "kernel", "dtype": "float16"}
 
 
+@pytest.mark.slow
 def test_equals_what_deepspeed_saves(tmp_path):
     result = run([sys.executable, ROOT / "scripts/check_kernel_layout.py", tmp_path, "opt", "gptj"])
     assert result.stdout.count("tensors equal") == 4

@@ -139,6 +139,7 @@ def test_a_tied_pair(name, how, modules, ensure_weight_tying, tiny, tmp_path):
     assert config["tie_word_embeddings"] == ensure_weight_tying != has_head
 
 
+@pytest.mark.slow
 def test_the_experts_of_every_mixture(tmp_path):
     """Their order, names and orientation are peft's guesses, which no file records."""
     seen = set()

@@ -48,6 +48,7 @@ def outcomes(folder, method, arguments):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_each_world_has_its_own_fate(tmp_path):
     arguments = [["hang", "die"], [1, 2], ["refuse", "hang"], ["hang", 0], [4, 4]]
     (died, first, refused, crashed, second), log = outcomes(tmp_path, "fork", arguments)
@@ -58,5 +59,6 @@ def test_each_world_has_its_own_fate(tmp_path):
     assert crashed.startswith("Rank 1 failed") and "ZeroDivisionError" in log
 
 
+@pytest.mark.slow
 def test_ranks_start_afresh_once_cuda_has_started(tmp_path):
     assert outcomes(tmp_path, "spawn", [[2]])[0] == [[[0.5, "0", ["127.0.0.1"]]]]

@@ -32,6 +32,8 @@ def served(tiny, tmp_path_factory):
 
 
 @two_devices
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+@pytest.mark.slow
 def test_mpirun_as_deepspeed_starts_it(served, tmp_path):
     """DeepSpeed passes on none of its own variables, so this is as plain `mpirun -n 2`."""
     (tmp_path / "hosts").write_text("localhost slots=2\n")
@@ -69,6 +71,7 @@ def mpirun(rank, local, local_size, address="10.1.2.3"):
 
 
 @two_devices
+@pytest.mark.slow
 def test_two_nodes_with_the_variables_of_srun(served):
     nodes = {"tasks": "1(x2)", "nodes": "127.0.0.[1-2]", "size": 2}
     command = [sys.executable, SERVE, served[0], "w5 w6"]

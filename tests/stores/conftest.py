@@ -8,11 +8,13 @@ import pytest
 
 from shardprep.storage.cloud import bucket as client
 from support.proxy import Proxy
-from support.stores import S3, environment_for, is_cloud_variable
+from support.stores import S3, environment_for, is_cloud_variable, program
 
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
+    if not program("minio"):
+        pytest.skip("needs MinIO: see scripts/install-servers")
     with closing(S3(folder := tmp_path_factory.mktemp("s3"))) as server:
         yield server
     shutil.rmtree(folder)

@@ -37,6 +37,7 @@ def start_slow_split(source, output):
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.slow
 def test_killed_at_a_random_point(seed, larger, tmp_path):
     output, chance = tmp_path / "shards", random.Random(seed)
     for _ in range(1 + seed % 2):

@@ -92,6 +92,7 @@ class History:
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.slow
 def test_every_history_ends_in_the_right_bytes_or_an_error(
     command, inputs, disk, tmp_path, monkeypatch
 ):
