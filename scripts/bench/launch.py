@@ -38,8 +38,8 @@ def _rank(rank, count, port, function, args):
     torch.set_num_threads(max(1, os.cpu_count() // count))
     if 0 < torch.cuda.device_count() < count:  # NCCL must take them for separate hosts
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    from shardprep.runtime import building, shards  # noqa: F401
-    from shardprep.runtime.ranks.world import join
+    from shardprep.engines.deepspeed import building, shards  # noqa: F401
+    from shardprep.parallel.ranks.world import join
 
     _, device = join()  # as loading does, but before the clock starts
     torch.zeros(1, device=device)

@@ -24,7 +24,7 @@ from bench.measure import (
     spread,
     timed,
 )
-from shardprep.runtime.transfer.copying import BYPASSES_CACHE
+from shardprep.loader.copying import BYPASSES_CACHE
 
 TP = 4
 AUTOTP, STOCK = "from_pretrained, then AutoTP", "DeepSpeed's checkpoint= on the original files"

@@ -6,7 +6,7 @@ The names in `__all__` are the public interface. Every submodule is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardprep.base.errors import ShardprepError, missing_extra
+from shardprep.base.errors import ShardprepError, require_extra
 from shardprep.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shardprep.commands.push import push
     from shardprep.commands.split import split
     from shardprep.commands.verify import verify
-    from shardprep.runtime.shards import Shards, load
+    from shardprep.engines.deepspeed.shards import Shards, load
 
 __all__ = [
     "ShardprepError",
@@ -37,10 +37,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help` needs no numpy and a split needs no torch.
     if name in ("Shards", "load"):
-        try:
-            return getattr(import_module("shardprep.runtime.shards"), name)
-        except ModuleNotFoundError as error:
-            raise missing_extra(str(error.name)) from None
+        require_extra("deepspeed")
+        return getattr(import_module("shardprep.engines.deepspeed.shards"), name)
     if name in __all__:
         return getattr(import_module(f"shardprep.commands.{name}"), name)
     raise AttributeError(f"module 'shardprep' has no attribute {name!r}")

@@ -29,7 +29,7 @@ def shards_of(folder, name, tp=1, template=None, settings=None, **changes):
 
 def answer(shards, prompt, raw=False):
     """What the command's ranks do, without the seconds that starting them takes."""
-    from shardprep.runtime.generate_rank import _answer
+    from shardprep.engines.deepspeed.generate_rank import _answer
 
     request = {"prompt": prompt, "raw": raw, "max_new_tokens": 20}
     return _answer(request | {"shards": shards, "revision": None})

@@ -9,7 +9,7 @@ from shardprep.decode.fusing.attention import CLASSES
 from shardprep.decode.fusing.fusion import Fusion, fuse
 from shardprep.decode.fusing.norms import find_norms
 from shardprep.decode.fusing.siblings import join
-from shardprep.runtime.model.linear import ShardLinear
+from shardprep.parallel.model.linear import ShardLinear
 from support.models import assert_same_tensors, logits_of, random_model, relative_error
 from support.packed_weights import FORMS, random_weight, values_of
 

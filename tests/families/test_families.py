@@ -80,7 +80,7 @@ def test_bfloat16(name, tp, route, ranks, tiny, tiny_shards):
 
 
 def sum_in_half(shards, terms):
-    from shardprep.runtime.model.layers import summed
+    from shardprep.parallel.model.layers import summed
 
     group = shardprep.Shards(shards)._group
     return summed(torch.tensor([terms[group.rank]] * 64, dtype=torch.bfloat16), group).tolist()

@@ -75,7 +75,7 @@ def test_graphs_from_a_new_thread_on_the_second_gpu(ranks, tiny_shards):
 
 def notes_with_a_turing_card(folder, dtype):
     """Rank 1 has it. No weight is loaded, so nothing touches the card."""
-    from shardprep.runtime.ranks import world
+    from shardprep.parallel.ranks import world
 
     def is_bf16_supported(including_emulation=True):
         return including_emulation or rank() == 0

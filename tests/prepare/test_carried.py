@@ -12,7 +12,7 @@ import torch
 
 import shardprep
 from shardprep import families
-from shardprep.runtime.start.read_ahead import likely_parts
+from shardprep.loader.read_ahead import likely_parts
 from support import packers
 from support.comparing import assert_matches
 from support.models import (

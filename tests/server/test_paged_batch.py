@@ -74,7 +74,7 @@ def test_a_cache_that_does_not_fit():
 
 def on_ranks(folder, jobs):
     """Greedy, so every rank can schedule for itself."""
-    from shardprep.runtime.shards import Shards, engine_of
+    from shardprep.engines.deepspeed.shards import Shards, engine_of
 
     shards = Shards(folder)
     return served(engine_of(shards).module, jobs, shards.group)

@@ -85,7 +85,7 @@ def test_steps_on_a_gpu(name):
 
 
 def judged_in_the_rank(folder):
-    from shardprep.runtime.shards import Shards, engine_of
+    from shardprep.engines.deepspeed.shards import Shards, engine_of
 
     shards, jobs = Shards(folder), jobs_of([40, 2, 9], 8)
     model = engine_of(shards).module

@@ -79,8 +79,8 @@ def graphs():
     """Yields the counts of captures and replays, and what is printed."""
     from shardprep.decode import capture
     from shardprep.decode.step import Step
+    from shardprep.engines.deepspeed import building
     from shardprep.ops import plain
-    from shardprep.runtime import building
 
     seen = SimpleNamespace(capture=0, replay=0, notes=io.StringIO())
 

@@ -2,8 +2,9 @@
 
 import errno
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from itertools import islice
 
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -23,13 +24,6 @@ class ShardprepError(Exception):
 
 class UsageError(ShardprepError):
     """An argument is wrong, whatever the files hold."""
-
-
-def missing_extra(module: str) -> ShardprepError:
-    return ShardprepError(
-        f"This needs {module}, which is not installed. Install shardprep with its "
-        "[deepspeed] extra: in a checkout, pip install '.[deepspeed]'."
-    )
 
 
 def some_of(names: Collection[str], shown: int = 3) -> str:
@@ -62,3 +56,24 @@ def explaining_os_errors() -> Iterator[None]:
             cure = "Check the path and the disk, then run the same command again."
         where = f"{error.filename}: " if error.filename else ""
         raise ShardprepError(f"{where}{error.strerror or error}. {cure}") from error
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ShardprepError(
+            f"This needs {error.name}, which is not installed. Install shardprep with its "
+            f"[{extra}] extra: in a checkout, pip install '.[{extra}]'."
+        ) from None
+
+
+def require_extra(
+    extra: str, modules: Iterable[str] = ("torch", "transformers", "deepspeed")
+) -> None:
+    """Without importing them."""
+    with needing_extra(extra):
+        for module in modules:
+            if find_spec(module) is None:
+                raise ModuleNotFoundError(name=module)

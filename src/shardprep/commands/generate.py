@@ -7,12 +7,11 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing
-from importlib.util import find_spec
 from pathlib import Path
 
-from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, missing_extra
+from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, require_extra
 from shardprep.base.file_names import MANIFEST
-from shardprep.runtime.start.read_ahead import ReadAhead
+from shardprep.loader.read_ahead import ReadAhead
 from shardprep.shards.parsing import read_manifest
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.opening import open_location
@@ -37,9 +36,7 @@ def generate(
         raise UsageError(
             "The prompt is not UTF-8 text. Convert it, as with `iconv -f latin1 -t utf-8`."
         )
-    for module in ("torch", "transformers", "deepspeed"):
-        if find_spec(module) is None:
-            raise missing_extra(module)
+    require_extra("deepspeed")
     manifest = read_manifest(open_location(shards, (MANIFEST,), revision)).without_carried
     manifest.layout.check_loadable(os.fspath(shards))
     request = {
@@ -69,7 +66,7 @@ def _run_ranks(folder: Path) -> int:
     """The status of their parent, which imports for all. None of them outlives this call."""
     # -P keeps the current folder, which may be a downloaded model, off the import path.
     with subprocess.Popen(
-        [sys.executable, "-P", "-m", "shardprep.runtime.generate_rank", str(folder)],
+        [sys.executable, "-P", "-m", "shardprep.engines.deepspeed.generate_rank", str(folder)],
         env={"TRANSFORMERS_VERBOSITY": "error", **os.environ},
         stdin=subprocess.PIPE,  # closes when this process ends, however it ends
         stdout=subprocess.DEVNULL,  # DeepSpeed's log

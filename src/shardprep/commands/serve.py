@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors
+from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, require_extra
 
 if TYPE_CHECKING:
     import socket
@@ -56,11 +56,10 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
     import multiprocessing
     import os
     from concurrent.futures import ProcessPoolExecutor
-    from importlib.util import find_spec
     from pathlib import Path
 
     from shardprep.base.messages import say
-    from shardprep.runtime.start.read_ahead import ReadAhead
+    from shardprep.loader.read_ahead import ReadAhead
 
     key = options["api_key"]
     if key is None:
@@ -70,12 +69,7 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
             "The API key is empty, or has white space at an end. Correct --api-key or "
             "SHARDPREP_API_KEY, or leave both out to serve with no key."
         )
-    for module in _NEEDED:
-        if find_spec(module) is None:
-            raise ShardprepError(
-                f"This needs {module}, which is not installed. Install shardprep with its [serve] "
-                "extra: in a checkout, pip install '.[serve]'."
-            )
+    require_extra("serve", _NEEDED)
     # In a child, for the clients of the Hub and of object stores don't survive the ranks' fork.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         tp, side_files, parts = child.submit(_look_at, shards, options["revision"]).result()

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from shardprep.runtime.start.garbage import no_collections
+from shardprep.base.garbage import no_collections
 
 T = TypeVar("T")
 

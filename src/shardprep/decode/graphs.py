@@ -20,8 +20,8 @@ from shardprep.decode.cache import Arena, capacity_for
 from shardprep.decode.capture import NO_MEMORY, Uncapturable
 from shardprep.decode.fusing.fusion import Fusion
 from shardprep.decode.step import Request, Step
-from shardprep.runtime.lockstep.forward import DIFFERENT_INPUTS, wrap_method
-from shardprep.runtime.ranks.world import Group
+from shardprep.parallel.lockstep.forward import DIFFERENT_INPUTS, wrap_method
+from shardprep.parallel.ranks.world import Group
 
 MOST_GRAPHS = 16
 

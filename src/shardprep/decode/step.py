@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardprep.decode import capture
 from shardprep.decode.cache import Arena, FixedLayer, filled
-from shardprep.runtime.ranks.collectives import Collectives, Issued
+from shardprep.parallel.ranks.collectives import Collectives, Issued
 
 
 class Request(NamedTuple):

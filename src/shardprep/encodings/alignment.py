@@ -2,9 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from math import gcd, lcm
-from typing import Any
 
 from shardprep.encodings.encoding import Along, Encoding
 from shardprep.families.blueprint import Blueprint
@@ -29,19 +27,7 @@ def aligned(blueprint: Blueprint, encodings: Mapping[str, Encoding]) -> Blueprin
                 units[even.count] = lcm(units.get(even.count, 1), unit)
     if set(units.values()) <= {1}:
         return blueprint
-
-    @cache
-    def with_units(size: Any) -> Any:
-        if isinstance(size, Packed):
-            return Packed(tuple(map(with_units, size.segments)))
-        return replace(size, unit=units.get(size.count, 1)) if isinstance(size, Even) else size
-
-    shared = cache(lambda axes: tuple(map(with_units, axes)))
-    return replace(
-        blueprint,
-        weights={name: replace(w, axes=shared(w.axes)) for name, w in blueprint.weights.items()},
-        sizes={m: {k: with_units(s) for k, s in own.items()} for m, own in blueprint.sizes.items()},
-    )
+    return blueprint.with_evens(lambda even: replace(even, unit=units.get(even.count, 1)))
 
 
 def _evens(axis: int | Axis) -> list[Even]:

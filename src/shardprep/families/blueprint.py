@@ -1,15 +1,16 @@
 """What a family says about one model: its tensors, their cuts, and what each rank must sum."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
 from shardprep.families.forms import Form
 from shardprep.families.names import Aliases, replaced
-from shardprep.geometry.axes import Axes, Axis, Even, Heads, Size
+from shardprep.geometry.axes import Axes, Axis, Even, Heads, Packed, Size
 from shardprep.geometry.cuts import Shape
 
 _ACTIVATION_TENSORS: dict[str, dict[str, Shape]] = {
@@ -101,6 +102,20 @@ class Blueprint:
                 f"tp={tp} is too many: each rank needs {what}, and this model has {count}. "
                 f"The largest tp is {count}."
             )
+
+    def with_evens(self, change: Callable[[Even], Even]) -> "Blueprint":
+        @cache
+        def changed(size: Any) -> Any:
+            if isinstance(size, Packed):
+                return Packed(tuple(map(changed, size.segments)))
+            return change(size) if isinstance(size, Even) else size
+
+        shared = cache(lambda axes: tuple(map(changed, axes)))
+        return replace(
+            self,
+            weights={name: replace(w, axes=shared(w.axes)) for name, w in self.weights.items()},
+            sizes={m: {k: changed(s) for k, s in own.items()} for m, own in self.sizes.items()},
+        )
 
     def why_copied(self, module: str, reason: str) -> None:
         """A clause that can follow "because". It holds for all uncut tensors of the module."""

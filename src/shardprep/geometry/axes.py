@@ -58,13 +58,13 @@ class Even(Axis):
     count: int
     width: int = 1
     unit: int = 1  # channels that share a scale, and are best kept together
+    bounds: tuple[int, ...] = ()  # where the ranks of a stored split meet, in channels
 
     @property
     def size(self) -> int:
         return self.count * self.width
 
     def _grain(self, tp: int) -> int:
-        """Part of the format when there is a unit: loading works the ranges out again."""
         grain = self.unit
         while grain > 8 and grain % 2 == 0:
             if (
@@ -79,6 +79,8 @@ class Even(Axis):
         return 8 if self.count >= 8 * tp else 1
 
     def ranges(self, rank: int, tp: int) -> Ranges:
+        if len(self.bounds) == tp + 1:
+            return ((self.bounds[rank] * self.width, self.bounds[rank + 1] * self.width),)
         grain = self._grain(tp)
         start, stop = (grain * at for at in deal(self.count // grain, tp, rank))
         return ((start * self.width, (self.count if rank == tp - 1 else stop) * self.width),)

@@ -1,9 +1,8 @@
 """What an output folder holds, and for whom. docs/architecture.md says how to add a layout."""
 
 import re
-from importlib.util import find_spec
 
-from shardprep.base.errors import UsageError, missing_extra
+from shardprep.base.errors import UsageError, require_extra
 from shardprep.layouts.deepspeed import DEFAULT
 from shardprep.layouts.engines.sglang import SGLANG
 from shardprep.layouts.engines.sharded_state import ENGINES_PATTERN
@@ -18,9 +17,7 @@ SHARD_LAYOUTS = {layout.name: layout for layout in (DEFAULT, KERNEL, KERNEL_PT, 
 def choose_layout(layout: str, format: str) -> ShardLayout:
     for choice in SHARD_LAYOUTS.values():
         if choice.options == (layout, format):
-            for module in choice.needs:
-                if find_spec(module) is None:
-                    raise missing_extra(module)
+            require_extra("deepspeed", choice.needs)
             return choice
     known = "; ".join(" with ".join(choice.options) for choice in SHARD_LAYOUTS.values())
     raise UsageError(

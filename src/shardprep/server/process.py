@@ -16,7 +16,7 @@ import uvicorn
 
 from shardprep.base.errors import ShardprepError, UsageError
 from shardprep.base.messages import say
-from shardprep.runtime.ranks import forking
+from shardprep.parallel.ranks import forking
 from shardprep.storage.local.folder import Folder
 
 _DRAIN_SECONDS = 60
@@ -71,7 +71,7 @@ def _launched(
 ) -> Iterator[list[tuple[forking.ForkedWorld, socket.socket]]]:
     """Each replica's ranks, and the server's end of a connection to its rank 0."""
     # Only now, since DeepSpeed picks its device as it is imported.
-    import_module("shardprep.runtime.building")
+    import_module("shardprep.engines.deepspeed.building")
     import_module("transformers.modeling_utils")
     import_module("transformers.utils.logging").set_verbosity_error()  # warnings may quote prompts
     from shardprep.server.ranks import Assignment, serve_rank

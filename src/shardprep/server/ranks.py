@@ -13,8 +13,8 @@ from shardprep.decode.paged.layout import Span
 from shardprep.decode.paged.runner import Runner
 from shardprep.decode.paged.starting import start_runner
 from shardprep.decode.paged.survey import Unsuitable
+from shardprep.engines.deepspeed.shards import Shards, engine_of
 from shardprep.families import context_length
-from shardprep.runtime.shards import Shards, engine_of
 from shardprep.server.generation import Batcher, leave_sampling_to_us, run_unbatched
 from shardprep.server.scheduler import Scheduler
 from shardprep.server.wire import Batch, Cancel, Channel, Output, Outputs, Ready, SequenceRequest

@@ -5,8 +5,7 @@ import re
 from difflib import get_close_matches
 from pathlib import Path
 
-from shardprep.base.errors import ShardprepError, UsageError
-from shardprep.base.extras import needing_extra
+from shardprep.base.errors import ShardprepError, UsageError, needing_extra
 from shardprep.base.file_names import JOURNAL, MANIFEST, SUCCESSOR
 from shardprep.storage.addresses import HUB_ID, StrPath, local_path, store_url, without_secrets
 from shardprep.storage.destination import Destination

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from shardprep.base.errors import ShardprepError
-from shardprep.base.extras import needing_extra
+from shardprep.base.errors import ShardprepError, needing_extra
 from shardprep.base.file_names import JOURNAL, MANIFEST
 from shardprep.base.messages import Advance, byte_progress, say
 from shardprep.shards.manifest import Receipt

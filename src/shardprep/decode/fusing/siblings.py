@@ -13,7 +13,7 @@ from torch.nn import functional
 from shardprep.ops.linear import PackedLinear
 from shardprep.ops.stack import Stack
 from shardprep.ops.weight import PackedWeight
-from shardprep.runtime.model.linear import ShardLinear
+from shardprep.parallel.model.linear import ShardLinear
 
 Product = Callable[[Tensor], Tensor]
 

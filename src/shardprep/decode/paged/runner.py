@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardprep.decode.paged.attention import Attend, AttentionSwitch, Layer, Pages
 from shardprep.decode.paged.layout import PAGE, SEQUENCES, Inputs, Span, lay_out
-from shardprep.runtime.lockstep.forward import unchecked
+from shardprep.parallel.lockstep.forward import unchecked
 
 _NAME = "shardprep_paged"
 

@@ -15,9 +15,9 @@ from shardprep.decode.paged.attention import Layer, attend_plainly
 from shardprep.decode.paged.layout import PAGE, SEQUENCES, Span
 from shardprep.decode.paged.runner import Runner
 from shardprep.decode.paged.survey import Unsuitable, survey
+from shardprep.loader.memory import free_memory, spare_bytes
 from shardprep.ops.stack import has_fast_path
-from shardprep.runtime.lockstep.forward import unchecked
-from shardprep.runtime.ranks.memory import free_memory, spare_bytes
+from shardprep.parallel.lockstep.forward import unchecked
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from shardprep.base.errors import ShardprepError
 from shardprep.checkpoints.checkpoint import read_config
-from shardprep.runtime.processor import load_processor
+from shardprep.engines.deepspeed.processor import load_processor
 from shardprep.server.api.parsing import response_template
 from shardprep.server.api.protocol import ApiError, ChatMessage, ChatRequest, ImagePart, TextPart
 from shardprep.server.wire import Ready

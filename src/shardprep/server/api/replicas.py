@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
-from shardprep.runtime.ranks.forking import ForkedWorld
+from shardprep.parallel.ranks.forking import ForkedWorld
 from shardprep.server.api.protocol import ApiError, hung_up
 from shardprep.server.wire import (
     Cancel,

@@ -9,8 +9,7 @@ from typing import Any
 
 from obstore.store import GCSStore
 
-from shardprep.base.errors import ShardprepError
-from shardprep.base.extras import needing_extra
+from shardprep.base.errors import ShardprepError, needing_extra
 from shardprep.base.json_files import parse_object
 from shardprep.storage.addresses import StoreUrl
 from shardprep.storage.cloud.failures import check_endpoint, unusable_settings

@@ -1,0 +1,1 @@
+"""An adapter over the loader for each inference engine."""

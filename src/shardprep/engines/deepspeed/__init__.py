@@ -1,0 +1,1 @@
+"""DeepSpeed's two routes: `checkpoint=` and `shardprep.load`."""

@@ -1,0 +1,75 @@
+"""One rank's model, ready for its weights. Importing this takes seconds."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from shardprep.base.errors import ShardprepError
+from shardprep.base.messages import say
+from shardprep.encodings.activations import activations_note
+from shardprep.encodings.settings import read_settings, without_settings
+from shardprep.engines.deepspeed.receiver import Receiver
+from shardprep.engines.deepspeed.slots import check_room, dtypes_of, make_slots
+from shardprep.families.blueprint import Blueprint
+from shardprep.loader.stored_share import RankFiles
+from shardprep.parallel.lockstep.replica import keep_in_step
+from shardprep.parallel.model.packing import Packing
+from shardprep.parallel.model.skeleton import build_skeleton
+from shardprep.parallel.model.surgery import cut_model, model_options
+from shardprep.parallel.ranks.world import Group, World
+
+
+class Choices(NamedTuple):
+    dtype: torch.dtype
+    attn_implementation: str | None
+    round_activations: bool
+    cuda_graph: bool
+
+
+def build_model(
+    files: RankFiles,
+    config: dict[str, Any],
+    blueprint: Blueprint,
+    choices: Choices,
+    world: World,
+    group: Group,
+    device: torch.device,
+    free: int | None,
+) -> Any:
+    manifest = files.manifest
+    with world.together():
+        settings = read_settings(files.folder, config)
+        settings.check_shards(manifest.encodings.values())
+        if world.rank == 0 and (note := activations_note(settings, choices.round_activations)):
+            say(note)
+        packing = Packing(manifest, blueprint, group.rank, choices.round_activations)
+        blueprint, logical = packing.blueprint, packing.logical()
+        options = model_options(blueprint, logical)
+        if choices.attn_implementation:
+            options["attn_implementation"] = choices.attn_implementation
+        model = build_skeleton(
+            files.folder.path, without_settings(config), blueprint, choices.dtype, options
+        )
+        cut_model(model, blueprint, logical, group, device)
+        packing.empty(model, dtypes_of(model))
+        slots = make_slots(model, packing, manifest, group.rank, device)
+        check_room(slots, packing, manifest, free, device)
+    receiver = Receiver(model, slots, packing, files, world, device)
+    if choices.cuda_graph and has_graphs(device) and model.can_generate():
+        from shardprep.decode.graphs import Graphs
+
+        Graphs(model, group)
+    keep_in_step(model, blueprint, group, device, receiver.require_loaded)
+    model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
+    return model
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _whole_only(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ShardprepError(
+        "This model holds one rank's share, so it can't be saved or resized. For an ordinary "
+        "checkpoint, run `shardprep merge SHARDS --output DIR`."
+    )

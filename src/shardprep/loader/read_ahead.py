@@ -1,0 +1,94 @@
+"""Brings a rank's parts into the page cache. It checks nothing, and nothing relies on it."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from shardprep.base import limits
+from shardprep.base.errors import ShardprepError
+from shardprep.base.file_names import MANIFEST
+from shardprep.base.launch import find_launch, local_size
+from shardprep.base.workers import thread_count
+from shardprep.layouts.layout import RANK_FILE
+from shardprep.loader.memory import free_on_host
+from shardprep.storage.addresses import StrPath
+from shardprep.storage.local import page_cache
+
+SPAN_BYTES = 2**26
+
+
+class _Head(msgspec.Struct):
+    tp: int
+    carried_parts: int = 0
+    files: dict[str, msgspec.Raw] = {}
+
+
+def likely_parts(address: StrPath) -> list[Path]:
+    """Before the ranks have met: those of the rank that the launcher names, in a local folder."""
+    with suppress(OSError, ValueError, KeyError, RecursionError, ZeroDivisionError, ShardprepError):
+        manifest = Path(address, MANIFEST)
+        if manifest.is_file() and manifest.stat().st_size <= limits.JSON_BYTES:
+            head, launch = msgspec.json.decode(manifest.read_bytes(), type=_Head), find_launch()
+            rank = int(os.environ.get("RANK") or (launch.rank if launch else 0))
+            own = Path(RANK_FILE.format(rank=rank % head.tp, part=0)).parent
+            names = sorted(name for name in map(Path, head.files) if name.parent == own)
+            parts = (Path(address, name) for name in names[: len(names) - head.carried_parts])
+            return [part.absolute() for part in parts if part.is_file()]
+    return []
+
+
+class ReadAhead:
+    """A host's ranks together take half of its free memory at most, so as to evict none of it."""
+
+    def __init__(self) -> None:
+        self._paths: list[Path] = []
+        self._spans: deque[tuple[Path, int, int]] = deque()
+        self.threads: list[threading.Thread] = []
+
+    def start(self, paths: Iterable[Path]) -> None:
+        """In place of any others."""
+        paths = list(paths)
+        if paths == self._paths or sys.platform != "linux":
+            return
+        self.close()
+        self._paths = paths
+        with suppress(OSError, RuntimeError):  # a file has gone, or no thread is to be had
+            room = free_on_host() // 2 // local_size()
+            for path in paths:
+                size = min(path.stat().st_size, room)
+                room -= size
+                starts = range(0, size, SPAN_BYTES)
+                self._spans += [(path, at, min(size, at + SPAN_BYTES)) for at in starts]
+            for _ in range(min(thread_count(), len(self._spans))):
+                thread = threading.Thread(target=self._work, daemon=True)
+                thread.start()
+                self.threads.append(thread)
+
+    def close(self) -> None:
+        self._spans.clear()
+
+    def stop(self) -> None:
+        """Also waits for the threads, each of which ends its span."""
+        self.close()
+        for thread in self.threads:
+            thread.join()
+
+    def _work(self) -> None:
+        with suppress(IndexError, OSError), open(os.devnull, "wb", buffering=0) as nowhere:
+            while True:
+                path, start, stop = self._spans.popleft()
+                with path.open("rb", buffering=0) as file:
+                    _read(file.fileno(), nowhere.fileno(), start, stop)
+
+
+def _read(source: int, nowhere: int, start: int, stop: int) -> None:
+    """In one call that copies nothing, since each return takes the GIL from the imports."""
+    if not page_cache.is_cached(source, (start + stop) // 2):
+        page_cache.read_ahead(source)
+        os.sendfile(nowhere, source, start, stop - start)

@@ -1,1 +1,0 @@
-"""Serving shards: the only importer of transformers and deepspeed."""

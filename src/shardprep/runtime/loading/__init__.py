@@ -1,1 +1,0 @@
-"""Checks a rank's files, and puts their tensors into its model."""

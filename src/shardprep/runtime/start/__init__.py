@@ -1,1 +1,0 @@
-"""What can be done while torch, DeepSpeed and transformers are being imported."""

@@ -1,1 +1,0 @@
-"""Moves bytes from files to a device, fast."""
