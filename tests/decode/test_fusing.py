@@ -5,10 +5,8 @@ import torch
 import transformers
 from torch import nn
 
-from shardprep.decode.fusing.attention import CLASSES
-from shardprep.decode.fusing.fusion import Fusion, fuse
-from shardprep.decode.fusing.norms import find_norms
-from shardprep.decode.fusing.siblings import join
+from shardprep.decode.fusion import ATTENTION_CLASSES, Fusion, find_norms
+from shardprep.decode.siblings import join
 from shardprep.parallel.model.linear import ShardLinear
 from support.models import assert_same_tensors, logits_of, random_model, relative_error
 from support.packed_weights import FORMS, random_weight, values_of
@@ -63,13 +61,13 @@ def test_attention_functions_are_told_the_same():
         model, told = random_model(name), []
         model.config._attn_implementation = "noting"
         model(torch.tensor([[5, 6]]), use_cache=False, extra=1)
-        fuse(model)
-        model(torch.tensor([[5, 6]]), use_cache=False, extra=1)
-        assert told[: len(told) // 2] == told[len(told) // 2 :] != [], name
         layer = model.model.layers[0].self_attn
-        assert "forward" in vars(layer)
+        with Fusion(model).applied():
+            model(torch.tensor([[5, 6]]), use_cache=False, extra=1)
+            assert "forward" in vars(layer)
+        assert told[: len(told) // 2] == told[len(told) // 2 :] != [], name
         classes.add(type(layer).__name__)
-    assert classes == set(CLASSES)
+    assert classes == set(ATTENTION_CLASSES)
 
 
 class GroupedRMSNorm(nn.Module):

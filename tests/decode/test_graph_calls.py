@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from test_failing_ranks import PLACES, STEPS, Streamer, Trap, assert_all_left, outcome
+from parallel.test_failing_ranks import PLACES, STEPS, Streamer, Trap, assert_all_left, outcome
 
 from support.graphs import graphs, steps_of, with_and_without
 from support.models import relative_error, tokens_of
@@ -75,7 +75,7 @@ def test_a_streamer_and_a_stop_on_one_rank(run):
 
 
 def other_sizes(seen, graphed, eager):
-    from shardprep.decode import cache
+    from shardprep.decode import static_cache
 
     def both(batch, length, steps):
         ids = torch.arange(3, 3 + batch * length, device=eager.device).view(batch, length)
@@ -83,7 +83,7 @@ def other_sizes(seen, graphed, eager):
         assert torch.equal(graphed.generate(ids, **options), eager.generate(ids, **options))
 
     sizes = [(3, 33, 3), (1, 12, 24), (2, 1, 3)]
-    with mock.patch.object(cache, "_LEAST_GROWTH", 16):
+    with mock.patch.object(static_cache, "_LEAST_GROWTH", 16):
         with torch.inference_mode():
             for size in sizes:
                 both(*size)
@@ -100,15 +100,18 @@ def test_other_lengths_and_batches_reuse_their_graphs(name, run):
 
 
 def many_sizes(seen, graphed, eager):
-    from shardprep.decode import graphs as module
-    from shardprep.decode.step import Step
+    from shardprep.decode import generate
 
     def alive():
-        return [one for one in gc.get_objects() if type(one) is Step and one not in earlier]
+        return [
+            one
+            for one in gc.get_objects()
+            if type(one) is generate.StaticStep and one not in earlier
+        ]
 
     earlier = []
     earlier += alive()
-    with mock.patch.object(module, "MOST_GRAPHS", 2):
+    with mock.patch.object(generate, "MOST_GRAPHS", 2):
         for batch in (1, 4, 3, 2, 1):
             graphed.generate(torch.full((batch, 3), 5, device=eager.device), max_new_tokens=2)
     buffers = {step._cache.layers[0].keys.data_ptr() for step in alive()}
@@ -171,17 +174,17 @@ def test_a_rank_that_raises_between_steps(place, run):
 
 
 def out_of_memory_in(seen, graphed, eager, method, nth):
-    from shardprep.decode.step import Step
+    from shardprep.decode.generate import StaticStep
 
-    trap, own = Trap(1, nth, torch.OutOfMemoryError), getattr(Step, method)
-    with mock.patch.object(Step, method, lambda *a, **k: trap.spring() or own(*a, **k)):
+    trap, own = Trap(1, nth, torch.OutOfMemoryError), getattr(StaticStep, method)
+    with mock.patch.object(StaticStep, method, lambda *a, **k: trap.spring() or own(*a, **k)):
         failure = outcome(lambda: tokens_of(graphed))
     replays = seen.replay
     assert tokens_of(graphed) == tokens_of(eager) and seen.replay > replays
     return failure, "no memory left" in seen.notes.getvalue()
 
 
-@pytest.mark.parametrize(("method", "nth"), [("run", 1), ("replay", 2)])
+@pytest.mark.parametrize(("method", "nth"), [("run", 1), ("take", 3)])
 def test_a_rank_that_raises_as_the_others_step(method, nth, run):
     failures = [text for text, _ in run(out_of_memory_in, method, nth, fresh=True)]
     assert_all_left(failures, 1, "OutOfMemoryError")

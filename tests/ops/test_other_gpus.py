@@ -2,10 +2,12 @@
 
 import io
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,10 +23,12 @@ pytest.importorskip("triton", reason="Triton is built only for Linux")
 
 from support.compiling import CARDS
 
-KERNELS = {
-    *("multiply", "dequantize", "_reorder", "_sort", "_norm", "_rotate"),
-    *("_attend", "_combine", "_join"),
-}
+
+def kernels_in_the_source():
+    folder = Path(shardprep.__file__).parent / "ops" / "triton"
+    text = "".join(path.read_text() for path in folder.glob("*.py"))
+    functions = re.findall(r"@triton\.jit.*?\ndef (\w+)", text, re.DOTALL)
+    return {name for name in functions if re.search(rf"\b{name}\[", text)}  # which are launched
 
 
 @cache
@@ -35,26 +39,28 @@ def launches(card):
     return [launch | {"case": case} for case, some in cases.items() for launch in some]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", CARDS)
 def test_every_kernel_compiles_and_fits(card):
-    assert {one["kernel"] for one in launches(card)} == KERNELS | (
-        {"_round"} if card >= 89 else set()
-    )
+    needs_fp8 = {"_round"} if card < 89 else set()
+    assert {one["kernel"] for one in launches(card)} == kernels_in_the_source() - needs_fp8
     assert [one for one in launches(card) if one["shared"] > CARDS[card][1]] == []
     assert [one for one in launches(card) if one["tensor memory"] > 512] == []
 
 
+@pytest.mark.slow
 def test_every_launch_is_on_the_gpu_of_its_tensors():
     assert [one for one in launches(89) if one["gpu"] != 89] == []
 
 
 def test_a_capture_is_on_the_gpu_that_it_is_given():
-    from shardprep.decode.capture import _stream, capture
+    from shardprep.decode.graphs import GraphRunner, _stream
 
-    second = torch.device("cuda", 1)
+    second, runner = torch.device("cuda", 1), GraphRunner()
     with mock.patch.object(torch, "cuda") as cuda:
         entered = cuda.device.return_value.__enter__
-        _, was_current = capture(lambda: entered.called, second)
+        runner.capture("step", lambda: entered.called, second)
+        was_current = runner.replay("step")
     _stream.cache_clear()
     assert was_current and cuda.device.call_args == cuda.Stream.call_args == mock.call(second)
     assert cuda.Stream.return_value in cuda.graph.call_args.args

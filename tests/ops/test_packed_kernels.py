@@ -1,31 +1,29 @@
-"""Each fast kernel against the plain path."""
+"""The products at sizes and in types that only a GPU can run, against the plain path."""
 
 import pytest
 import torch
 
 from shardprep.ops import plain
-from shardprep.ops.linear import PackedLinear
-from shardprep.ops.routing import Routing, sort_into_blocks
-from shardprep.ops.stack import Stack, has_fast_path
+from shardprep.ops.linear import PackedLinear, PackedMatrices
+from shardprep.ops.probe import has_triton
+from shardprep.ops.weight import Routing
 from support.packed_weights import FORMS, assert_close, random_weight
 
 GPU = torch.device("cuda")
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(
-        not (torch.cuda.is_available() and has_fast_path(GPU)), reason="needs a GPU and Triton"
+        not (torch.cuda.is_available() and has_triton(GPU)), reason="needs a GPU and Triton"
     ),
 ]
 TYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 @pytest.fixture(autouse=True)
-def never_falls_back(monkeypatch):
+def seeded():
     torch.manual_seed(0)
-    monkeypatch.setattr(Stack, "triton_has_failed", False)
     with torch.no_grad():
         yield
-    assert not Stack.triton_has_failed
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -70,7 +68,7 @@ def test_other_shapes(form, shape):
 @pytest.mark.parametrize("form", FORMS)
 def test_routed(form, dtype):
     weight, bias = random_weight(form, 12, 200, 1088, GPU), randn(12, 200, dtype=dtype)
-    stack = Stack(weight)
+    stack = PackedMatrices(weight)
     for tokens, rows in [(1, 1), (7, 21), (60, 60), (400, 400)]:
         inputs, chosen = randn(rows, 1088, dtype=dtype), choices(tokens, 12, 3)
         result = stack.multiply(inputs, bias, Routing(chosen, 12))
@@ -81,19 +79,8 @@ def test_routed(form, dtype):
 def test_many_experts_with_many_tokens(form):
     weight = random_weight(form, 128, 1536, 352, GPU)
     inputs, chosen = randn(1000, 352), choices(1000, 128, 8)
-    result = Stack(weight).multiply(inputs, None, Routing(chosen, 128))
+    result = PackedMatrices(weight).multiply(inputs, None, Routing(chosen, 128))
     assert_close(result, expected_of(weight, inputs, None, chosen))
-
-
-@pytest.mark.parametrize(("tokens", "experts", "size"), [(5, 7, 8), (3000, 384, 64), (900, 4, 128)])
-def test_sorting_into_blocks(tokens, experts, size):
-    from shardprep.ops.triton import routing as fast
-
-    routing = Routing(choices(tokens, experts, 3), experts)
-    found, expected = fast.sort_into_blocks(routing, size), sort_into_blocks(routing, size)
-    used = expected.experts >= 0
-    assert found.experts.tolist() == expected.experts.tolist()
-    assert found.pairs[used].tolist() == expected.pairs[used].tolist()
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=str)
@@ -117,7 +104,7 @@ def test_rounded_activations(form, dtype):
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 1), (300, 1), (1, 12), (400, 12)])
 def test_a_graph_follows_new_inputs_and_choices(path, form, tokens, experts):
     weight, bias = random_weight(form, experts, 200, 1088, GPU), randn(experts, 200).squeeze(0)
-    product, inputs = getattr(Stack(weight), path), randn(tokens, 1088)
+    product, inputs = getattr(PackedMatrices(weight), path), randn(tokens, 1088)
     chosen = choices(tokens, experts, 3) if experts > 1 else None
 
     def step():

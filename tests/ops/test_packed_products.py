@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from shardprep.ops import act_order, plain
 from shardprep.ops.experts import PackedExperts, PackedLlama4Experts
 from shardprep.ops.linear import PackedLinear
-from shardprep.ops.stack import Stack
+from shardprep.ops.weight import joined
 from support.packed_weights import FORMS, assert_close, random_weight, values_of
 
 HIDDEN, EXPERTS, TOP_K = 48, 6, 2
@@ -88,13 +88,18 @@ def test_act_order_is_sorted_into_runs_with_little_padding(tp, run):
     assert_close(PackedLinear(share)(tokens), tokens.double() @ values_of(share)[0].T)
 
 
-def test_the_plain_path_takes_over_if_triton_fails(monkeypatch, capsys):
-    monkeypatch.setattr("shardprep.ops.stack.has_fast_path", lambda _: True)
-    monkeypatch.setattr(Stack, "triton_has_failed", False)
-    weight, tokens = random_weight("NVFP4", 1, 8, 64), torch.randn(3, 64)
-    for _ in range(2):
-        assert_close(PackedLinear(weight)(tokens), tokens.double() @ values_of(weight)[0].T)
-    assert capsys.readouterr().err.count("Triton could not build") == 1
+@pytest.mark.parametrize("form", FORMS)
+def test_joined_weights_keep_their_values(form):
+    for dimension, shapes in enumerate([[(2, 40), (3, 40)], [(2, 192), (2, 0), (2, 50)]]):
+        weights = [random_weight(form, *shape, 256) for shape in shapes]
+        whole = joined(weights, dimension)
+        if dimension and "act-order" in form:
+            assert whole is None
+        else:
+            whole.check()
+            assert torch.equal(values_of(whole), torch.cat([*map(values_of, weights)], dimension))
+        other = random_weight("AWQ" if form == "int8" else "int8", *shapes[0], 256)
+        assert joined([weights[0], other], dimension) is None
 
 
 def mixture(model_type, form, inner=40, apart=False):

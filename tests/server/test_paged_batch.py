@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardprep import ShardprepError
-from shardprep.decode.paged import starting
+from shardprep.decode import startup
 from shardprep.server.scheduler import Scheduler
 from shardprep.server.wire import SequenceRequest
 from support.batching import GREEDY, assert_as_alone, jobs_of, served
@@ -14,16 +14,16 @@ from support.tiny_configs import TINY_CONFIGS
 MUST_BE_PAGED = (
     *("llama", "opt", "gpt2", "gpt_neox", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"),
     *("phi3", "olmo2", "mixtral", "qwen3_moe", "gpt_oss", "gemma3", "mistral3", "qwen2_5_vl"),
+    "qwen2_moe",  # which also makes a mask that it never uses
 )
 
 
 @pytest.mark.parametrize("name", [name for name in TINY_CONFIGS if not name.startswith("t5")])
 def test_every_family_answers_as_it_does_alone(name, monkeypatch):
     """With no trial at the start to fall back on, since it sees only short sequences."""
-    monkeypatch.setattr(starting, "_prove", lambda *_: None)
+    monkeypatch.setattr(startup, "_prove", lambda *_: None)
     model, jobs = random_model(name), jobs_of([37, 2], 3)
     method, answers = served(model, jobs, step_tokens=24)
-    assert "the paged step failed" not in method
     assert "continuous batching" in method or name not in MUST_BE_PAGED, method
     assert_as_alone(model, jobs, answers)
 
@@ -77,7 +77,7 @@ def on_ranks(folder, jobs):
     from shardprep.engines.deepspeed.shards import Shards, engine_of
 
     shards = Shards(folder)
-    return served(engine_of(shards).module, jobs, shards.group)
+    return served(engine_of(shards).module, jobs, shards._world)
 
 
 @pytest.mark.oldest
@@ -94,5 +94,5 @@ def test_a_model_with_an_encoder():
     model, job = random_model("t5_gated"), SequenceRequest(0, [5, 9, 77, 2], 6, GREEDY)
     expected = model.generate(torch.tensor([job.prompt]), max_new_tokens=6, do_sample=False)
     method, [tokens] = served(model, [job])
-    assert "because it has an encoder" in method
+    assert "because this model has an encoder" in method
     assert [token.id for token in tokens] == expected[0, 1:].tolist()

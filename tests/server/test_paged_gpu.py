@@ -1,18 +1,12 @@
-"""The attention kernel against the plain path, and whole steps and servers as CUDA graphs.
-
-With Triton installed and TRITON_INTERPRET=1, the kernel's tests also run on a CPU.
-"""
+"""Whole steps and servers as CUDA graphs."""
 
 import json
-import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from shardprep.decode.paged.attention import Layer, attend_plainly
-from shardprep.decode.paged.layout import PAGE, Inputs, Span, lay_out
 from support.batching import assert_as_alone, jobs_of, served
 from support.models import plain_model, random_model
 from support.serving import Server, byte_tokenizer
@@ -35,42 +29,6 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.skipif(not (HAS_GPU or os.environ.get("TRITON_INTERPRET")), reason="needs Triton")
-@pytest.mark.parametrize(
-    ("dtype", "heads", "key_heads", "key", "value", "window", "cap", "sinks"),
-    [
-        (torch.bfloat16, 8, 2, 128, 128, 0, 0.0, False),
-        (torch.float16, 7, 1, 64, 64, 40, 0.0, True),
-        (torch.float32, 2, 2, 24, 8, 0, 1.5, False),
-    ],
-)
-@pytest.mark.parametrize(
-    ("steps", "size"),
-    [([(700, 1)], 1), ([(0, 1), (95, 1), (30, 7)], 16), ([(64, 1), (5, 150)], 192)],
-)
-def test_the_kernel(steps, size, dtype, heads, key_heads, key, value, window, cap, sinks):
-    from shardprep.decode.paged.kernel import attend_in_tiles
-
-    torch.manual_seed(0)
-    dtype = torch.float16 if dtype == torch.bfloat16 and not HAS_GPU else dtype  # NumPy has none
-    pages = iter(torch.randperm(40).tolist())
-    spans = [
-        Span([0] * count, start, [next(pages) for _ in range(0, start + count, PAGE)], 0)
-        for start, count in steps
-    ]
-    parts = vars(lay_out(spans, size, 40)).values()
-    inputs = Inputs(*(torch.tensor(part, device=DEVICE) for part in parts), spans)
-    sinks = torch.randn(heads, device=DEVICE) if sinks else None
-    layer = Layer((key_heads, key), (key_heads, value), dtype, key**-0.5, window, cap, sinks)
-    shapes = (size, heads + 3, key), (41 * PAGE, *layer.key_shape), (41 * PAGE, *layer.value_shape)
-    queries, keys, values = (torch.randn(shape, device=DEVICE).to(dtype) for shape in shapes)
-    arguments = queries[:, :heads], keys, values, layer, inputs
-    actual, expected = attend_in_tiles(*arguments), attend_plainly(*arguments)
-    real, tolerance = sum(count for _, count in steps), max(2 * torch.finfo(dtype).eps, 1e-5)
-    torch.testing.assert_close(actual[:real], expected[:real], atol=tolerance, rtol=tolerance)
-    assert actual.isfinite().all()
-
-
 @needs_gpu
 @pytest.mark.parametrize(
     "name", ["llama", "gemma3_text", "opt", "gpt_oss", "qwen3_moe", "deepseek_v3"]
@@ -89,7 +47,7 @@ def judged_in_the_rank(folder):
 
     shards, jobs = Shards(folder), jobs_of([40, 2, 9], 8)
     model = engine_of(shards).module
-    method, answers = served(model, jobs, shards.group)
+    method, answers = served(model, jobs, shards._world)
     assert_as_alone(model, jobs, answers, tolerance=5e-3)
     return method
 

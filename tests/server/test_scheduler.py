@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from shardprep.decode.paged.layout import PAGE, SEQUENCES
+from shardprep.decode.paged import PAGE, SEQUENCES
 from shardprep.server.scheduler import Scheduler
 
 

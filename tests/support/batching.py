@@ -1,6 +1,7 @@
 """Runs jobs as a replica would, in this process, and judges them by plain forward passes."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from shardprep.server.ranks import prepare
 from shardprep.server.scheduler import Scheduler
 from shardprep.server.wire import Sampling, SequenceRequest
 
-ALONE = SimpleNamespace(size=lambda: 1)
+ALONE = SimpleNamespace(together=nullcontext, gather=lambda value: [value])  # a world of one
 GREEDY = Sampling(temperature=0)
 
 
@@ -26,9 +27,9 @@ def jobs_of(lengths, new_tokens):
 
 
 @torch.no_grad()
-def served(model, jobs, group=ALONE, cache_tokens=1024, step_tokens=16):
+def served(model, jobs, world=ALONE, cache_tokens=1024, step_tokens=16):
     """How it ran, and each job's tokens with their scores, from the prompt's second on."""
-    runner, ready = prepare(model, group, cache_tokens)
+    runner, ready = prepare(model, world, cache_tokens)
     outputs, tokens = [], defaultdict(list)
     if runner:
         batch = Batcher(runner.run, Scheduler(runner.pages, step_tokens), model.device)

@@ -8,19 +8,16 @@ import json
 import os
 import sys
 from functools import partial
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shardprep.decode.paged.kernel import attend_in_tiles
-from shardprep.ops import stack
-from shardprep.ops.routing import Routing
-from shardprep.ops.triton import launch, tilings
-from shardprep.ops.triton import norms as rows
-from shardprep.ops.triton.attention import attend
+from shardprep.ops import linear, norms, probe
+from shardprep.ops.attention import AttentionSpec, PagedQueries, attend
+from shardprep.ops.triton import launch, rounding, tilings
+from shardprep.ops.weight import Routing
 from support.packed_weights import FORMS, random_weight
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -30,7 +27,7 @@ CARDS = {80: (108, 166912), 86: (80, 101376), 89: (142, 101376), 100: (148, 2324
 # The type, the query heads for each head of keys, the sizes of a key and a value, and the tokens.
 PAGED = [(BF16, 4, 128, 128, 8), (BF16, 8, 512, 512, 2048), (F32, 4, 256, 256, 2048)]
 MORE_PAGED = [(F32, 8, 512, 512, 2048), (F32, 4, 128, 128, 2048), (F16, 1, 192, 128, 2048)]
-STATIC = [(BF16, 64, 256), (F32, 32, 256)]
+MASKED = [(BF16, 4, 128), (F32, 64, 256)]
 # The form, the type, experts, outputs and tokens: each tiling, with a form that needs much of it.
 PRODUCTS = [
     ("AWQ", BF16, 1, 4096, 1),
@@ -82,43 +79,44 @@ def empty(*shape, dtype):
 
 
 def paged(dtype, group, key, value, tokens):
-    inputs = SimpleNamespace(tiles=empty(32, dtype=torch.int64), table=empty(8, dtype=torch.int64))
-    layer = SimpleNamespace(scale=1.0, cap=0.0, window=0, sinks=None)
-    keys, values = (empty(64, 2, size, dtype=dtype) for size in (key, value))
-    attend_in_tiles(empty(tokens, 2 * group, key, dtype=dtype), keys, values, layer, inputs)
+    tiles, table = empty(8, 4, dtype=torch.int64), empty(8, dtype=torch.int64)
+    seen = PagedQueries(tiles, table, 4 if tokens <= 128 else 16)
+    keys, values = (empty(2, 32, 2, size, dtype=dtype).transpose(1, 2) for size in (key, value))
+    attend(empty(tokens, 2 * group, key, dtype=dtype), keys, values, AttentionSpec(1.0), seen)
 
 
-def static(dtype, group, size):
-    keys, mask = empty(1, 1, 256, size, dtype=dtype), empty(1, 1, 1, 256, dtype=torch.bool)
-    attend(empty(1, group, 1, size, dtype=dtype), keys, keys, mask, 1.0)
+def masked(dtype, group, size):
+    keys, mask = empty(1, 1, 256, size, dtype=dtype), empty(1, 256, dtype=torch.bool)
+    attend(empty(1, group, size, dtype=dtype), keys, keys, AttentionSpec(1.0), mask)
 
 
 def product(form, dtype, experts, outputs, tokens, rounds=False):
     """Only the tiling depends on the weight's rows, so a few stand for them all."""
-    matrices = stack.Stack(random_weight(form, 1, 128, 4096), rounds)
+    matrices = linear.PackedMatrices(random_weight(form, 1, 128, 4096), rounds)
     matrices._apply(lambda tensor: tensor.as_subclass(OnCard))
     routing = Routing(empty(tokens, dtype=torch.int64), experts) if experts > 1 else None
 
     def choose(work, *others):
         return tilings.choose(work._replace(outputs=outputs), *others)
 
-    with mock.patch.object(launch, "choose", choose), mock.patch.object(torch, "_scaled_mm"):
+    with mock.patch.object(launch, "choose", choose), mock.patch.object(rounding, "scaled_mm"):
         matrices.best_product(empty(tokens, 4096, dtype=dtype), None, routing)
 
 
-def norms():
+def rows():
     heads, angles = empty(1, 4, 8, 128, dtype=BF16), empty(1, 4, 128, dtype=BF16)
-    rows.rotate(heads, heads, angles, angles, (angles[0, 0], angles[0, 0], 1e-6, 0.0))
-    rows.rms_norm(empty(4, 8192, dtype=BF16), empty(8192, dtype=BF16), 1e-6, 0.0)
+    norm = norms.Norm(empty(128, dtype=BF16), 1e-6, 0.0)
+    norms.rotate(heads, heads, angles, angles, (norm, norm))
+    norms.rms_norm(empty(4, 8192, dtype=BF16), norm._replace(weight=empty(8192, dtype=BF16)))
 
 
 def cases():
     more = bool(os.environ.get("SHARDPREP_TEST_ALL"))
     yield from (partial(paged, *case) for case in PAGED + MORE_PAGED * more)
-    yield from (partial(static, *case) for case in STATIC)
+    yield from (partial(masked, *case) for case in MASKED)
     yield from (partial(product, *case) for case in PRODUCTS + MORE_PRODUCTS * more)
     yield partial(product, "FP8 by channel", BF16, 1, 4096, 512, True)
-    yield partial(norms)
+    yield partial(rows)
 
 
 def compile_for(card):
@@ -137,7 +135,7 @@ def compile_for(card):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(launch, "_gpu", lambda _: tilings.Gpu(divmod(card, 10), *CARDS[card])),
-        mock.patch.object(stack, "has_fast_path", lambda _: True),
+        mock.patch.object(probe, "has_triton", lambda _: True),
         mock.patch.object(torch.cuda, "_exchange_device", machine.exchange),
         mock.patch.object(torch.cuda, "_maybe_exchange_device", machine.exchange),
     ):

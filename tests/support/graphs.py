@@ -24,13 +24,13 @@ class Recording(TorchDispatchMode):
         self.operations = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        from shardprep.decode.capture import Uncapturable
+        from shardprep.decode.support import Unsupported
 
         by_mask = operation is aten.index.Tensor and any(
             index is not None and index.dtype == torch.bool for index in args[1]
         )
         if by_mask or operation.overloadpacket in _WAITING:
-            raise Uncapturable(f"{operation} waits for the GPU in the middle of a step")
+            raise Unsupported(f"{operation} waits for the GPU in the middle of a step")
         writes_the_cache = operation is aten.index_copy_.default  # which a capture leaves alone
         result = args[0] if writes_the_cache else operation(*args, **kwargs or {})
         self.operations.append((operation, args, kwargs or {}, result))
@@ -57,7 +57,7 @@ class Recording(TorchDispatchMode):
         return None
 
 
-def _record(step, device, pool=None):
+def _record(step, device, pool):
     # As in a real capture, where transformers leaves out the checks that would wait.
     capturing = mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True)
     recording = Recording()
@@ -77,28 +77,27 @@ def _routed(inputs, weight, bias, routing):
 @contextmanager
 def graphs():
     """Yields the counts of captures and replays, and what is printed."""
-    from shardprep.decode import capture
-    from shardprep.decode.step import Step
+    from shardprep.decode import graphs
     from shardprep.engines.deepspeed import building
     from shardprep.ops import plain
 
     seen = SimpleNamespace(capture=0, replay=0, notes=io.StringIO())
 
     def counted(name):
-        method = getattr(Step, name)
+        method = getattr(graphs.GraphRunner, name)
 
         def call(*arguments):
             setattr(seen, name, getattr(seen, name) + 1)
             return method(*arguments)
 
-        return mock.patch.object(Step, name, call)
+        return mock.patch.object(graphs.GraphRunner, name, call)
 
     with ExitStack() as stack:
         patches = [counted("capture"), counted("replay"), redirect_stderr(seen.notes)]
         if not torch.cuda.is_available():
             patches += [
                 mock.patch.object(building, "has_graphs", return_value=True),
-                mock.patch.object(capture, "capture", _record),
+                mock.patch.object(graphs, "_record", _record),
                 mock.patch.object(plain, "routed", _routed),
             ]
         for patch in patches:

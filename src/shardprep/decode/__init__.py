@@ -1,1 +1,1 @@
-"""`cuda_graph=True`: the decoding steps of `generate`, replayed as CUDA graphs."""
+"""Fast steps for a loaded model: fused layers, CUDA graphs, and the server's paged step."""

@@ -1,1 +1,1 @@
-"""Products of float activations with weights that stay packed on the device."""
+"""Products with packed weights, norms and attention: in plain torch, and in Triton."""

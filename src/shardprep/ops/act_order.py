@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardprep.ops.routing import Routing
-from shardprep.ops.weight import PackedWeight, unpack_nibbles
+from shardprep.ops.weight import PackedWeight, Routing, unpack_nibbles
 
 # Only layers that are cut along their inputs need any, and they are about a third of a model.
 _MOST_PADDING = 0.08

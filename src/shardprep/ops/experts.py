@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardprep.ops.routing import Routing
-from shardprep.ops.stack import Stack
-from shardprep.ops.weight import PackedWeight
+from shardprep.ops.linear import PackedMatrices
+from shardprep.ops.weight import PackedWeight, Routing
 
 # All of the first product's rows, in the original's order; or the gate's and the up's, apart.
 Up = PackedWeight | tuple[PackedWeight, PackedWeight]
@@ -16,22 +15,22 @@ _FLOAT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class _Experts(nn.Module):
-    """Takes the original's float weights from it, and shares the rest under the same names."""
+    """Shares all but the original's float weights, under the same names. It may free those."""
 
-    def __init__(self, original: Any, up: Up, down: PackedWeight) -> None:
+    def __init__(self, original: Any, up: Up, down: PackedWeight, frees: bool = True) -> None:
         super().__init__()
         for name, parameter in list(original.named_parameters(recurse=False)):
-            if name in _FLOAT_WEIGHTS:
-                delattr(original, name)
-            else:
+            if name not in _FLOAT_WEIGHTS:
                 self.register_parameter(name, parameter)
+            elif frees:
+                delattr(original, name)
         for name, child in original.named_children():
             self.add_module(name, child)
         ups = up if isinstance(up, tuple) else (up,)
         if any(weight.experts != down.experts for weight in ups):
             raise ValueError("A mixture's stacks differ in their number of experts.")
         self.num_experts = down.experts
-        self._ups, self.down = [Stack(weight) for weight in ups], Stack(down)
+        self._ups, self.down = [PackedMatrices(weight) for weight in ups], PackedMatrices(down)
         for name, stack in zip(("up", "gate"), reversed(self._ups), strict=False):
             self.add_module(name, stack)
         self._is_interleaved = not getattr(original, "is_concatenated", True)
@@ -47,8 +46,8 @@ class _Experts(nn.Module):
 class PackedExperts(_Experts):
     """For any class under transformers' `use_experts_implementation`, whose gating it calls."""
 
-    def __init__(self, original: Any, up: Up, down: PackedWeight) -> None:
-        super().__init__(original, up, down)
+    def __init__(self, original: Any, up: Up, down: PackedWeight, frees: bool = True) -> None:
+        super().__init__(original, up, down, frees)
         self._up_bias = "gate_up_proj_bias" if original.has_gate else "up_proj_bias"
         self._activate = original._apply_gate if original.has_gate else original.act_fn.__call__
         has_norm = getattr(original, "has_post_expert_norm", False)
@@ -56,8 +55,8 @@ class PackedExperts(_Experts):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routing = Routing(top_k_index.flatten(), self.num_experts)
-        inner = self._first_product(hidden_states, self._parameters.get(self._up_bias), routing)
-        bias = self._parameters.get("down_proj_bias")
+        inner = self._first_product(hidden_states, getattr(self, self._up_bias, None), routing)
+        bias = getattr(self, "down_proj_bias", None)
         outputs = self.down.multiply(self._activate(inner), bias, routing)
         if self._normalize:
             outputs = self._normalize(outputs, routing.chosen)

@@ -1,14 +1,12 @@
 """RMS norms and rotary positions: one kernel each with Triton, and plain torch without."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardprep.base.messages import say
-from shardprep.ops.stack import has_fast_path
+from shardprep.ops import probe
 
 
 class Norm(NamedTuple):
@@ -17,32 +15,11 @@ class Norm(NamedTuple):
     offset: float  # added to the weight
 
 
-@cache
-def has_triton(device: torch.device) -> bool:
-    if not has_fast_path(device):
-        return False
-    try:
-        from shardprep.ops.triton import norms as rows
-
-        ones = torch.ones(16, device=device)
-        rows.rms_norm(ones, ones, 0.0, 0.0)
-    except (torch.OutOfMemoryError, torch.AcceleratorError):
-        raise
-    except Exception as error:  # Triton's errors, its C compiler's, or its linker's
-        cause = (str(error).strip() or repr(error)).splitlines()[-1]
-        say(
-            "Decoding will be slower, since Triton could not build its kernels. It needs a C "
-            f"compiler and Python's headers. It said: {cause}"
-        )
-        return False
-    return True
-
-
 def rms_norm(inputs: Tensor, norm: Norm) -> Tensor:
-    if has_triton(inputs.device):
-        from shardprep.ops.triton import norms as rows
+    if probe.has_triton(inputs.device):
+        from shardprep.ops.triton import norms as kernels
 
-        return rows.rms_norm(inputs, *norm)
+        return kernels.rms_norm(inputs, *norm)
     return plain_rms_norm(inputs, norm).to(inputs.dtype)
 
 
@@ -55,10 +32,10 @@ def rotate(
     queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor, norms: tuple[Norm, Norm] | None
 ) -> tuple[Tensor, Tensor]:
     """[batch, tokens, heads, size]. The two norms, which come first, differ only in weight."""
-    if has_triton(queries.device):
-        from shardprep.ops.triton import norms as rows
+    if probe.has_triton(queries.device):
+        from shardprep.ops.triton import norms as kernels
 
-        return rows.rotate(queries, keys, cos, sin, norms and (norms[0].weight, *norms[1]))
+        return kernels.rotate(queries, keys, cos, sin, norms and (norms[0].weight, *norms[1]))
     first, second = norms or (None, None)
     return plain_rotate(queries, cos, sin, first), plain_rotate(keys, cos, sin, second)
 

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardprep.ops.routing import Routing, sort_into_blocks
-from shardprep.ops.weight import PackedWeight, unpack_nibbles
+from shardprep.ops.weight import ExpertBlocks, PackedWeight, Routing, unpack_nibbles
 
 # Elements dequantized at once: about a CPU's cache, and enough to hide a GPU's launches.
 PIECE_ON_CPU, PIECE_ON_GPU = 2**20, 2**25
@@ -102,3 +101,15 @@ def routed(inputs: Tensor, weight: PackedWeight, bias: Tensor | None, routing: R
             values = dequantize(weight, inputs.dtype, experts[some], rows)
             outputs[pairs[some], rows] = (blocks @ values.mT).to(outputs.dtype)
     return outputs[:count] if bias is None else outputs[:count] + bias[routing.chosen]
+
+
+def sort_into_blocks(routing: Routing, size: int) -> ExpertBlocks:
+    device, count = routing.chosen.device, routing.most_blocks(size)
+    experts, pairs = routing.chosen.long().sort(stable=True)
+    within_expert = torch.arange(len(pairs), device=device) - torch.searchsorted(experts, experts)
+    place = within_expert % size
+    block = (place == 0).cumsum(0) - 1
+    return ExpertBlocks(
+        experts.new_full((count,), -1).scatter_(0, block, experts),
+        pairs.new_full((count * size,), -1).scatter_(0, block * size + place, pairs).view(-1, size),
+    )

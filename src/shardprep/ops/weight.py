@@ -1,7 +1,9 @@
-"""The one form in which every encoding reaches the products."""
+"""What the products take: the one form of every encoding, and the expert of each row."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from math import gcd
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,6 +39,10 @@ class PackedWeight:
     def codes_per_byte(self) -> int:
         return 2 if self.kind in ("uint4", "e2m1") else 1
 
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
     def check(self) -> None:
         """The GPU's kernels trust these shapes, and would read past a tensor that is too small."""
         width = -(-self.inputs // self.codes_per_byte)
@@ -48,9 +54,8 @@ class PackedWeight:
             return
         _require(self.codes.element_size() == 1, "codes' type")
         scales, zeros, factors, groups = self.scales, self.zeros, self.factors, self.groups
-        if scales is None or scales.dtype not in _SCALE_TYPES or scales.ndim != 3:
-            raise _invalid("scales")
-        if not self.codes.numel():
+        _require(scales is not None and scales.dtype in _SCALE_TYPES and scales.ndim == 3, "scales")
+        if scales is None or not self.codes.numel():
             return
         rows, columns = self.tile
         _require(min(self.tile) > 0, "tile")
@@ -70,14 +75,67 @@ class PackedWeight:
             _require(factors.dtype == torch.float32, "factors' type")
 
 
-def _invalid(what: str) -> ValueError:
-    return ValueError(f"A packed weight is inconsistent in its {what}.")
-
-
 def _require(holds: bool, what: str) -> None:
     if not holds:
-        raise _invalid(what)
+        raise ValueError(f"A packed weight is inconsistent in its {what}.")
 
 
 def unpack_nibbles(codes: Tensor, count: int) -> Tensor:
     return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)[..., :count]
+
+
+def joined(weights: Sequence[PackedWeight], dimension: int) -> PackedWeight | None:
+    """More matrices (dimension 0) or more rows (1). None if their forms differ.
+
+    For more rows, scales and factors are repeated as far as it takes for one tile to fit all.
+    """
+
+    def form(weight: PackedWeight) -> object:
+        kinds = {name: (t.dtype, t.shape[1 + dimension :]) for name, t in weight.tensors.items()}
+        return vars(weight) | kinds | {"tile": weight.tile[dimension:]}
+
+    first, *others = weights
+    if not others:
+        return first
+    if any(form(other) != form(first) for other in others) or (
+        dimension and first.groups is not None
+    ):
+        return None
+    members: dict[str, Any] = {}
+    for name, member in first.tensors.items():
+        dtype = torch.uint8 if member.itemsize == 1 else member.dtype  # torch can't join its FP8
+        parts = [weight.tensors[name].view(dtype) for weight in weights]
+        if dimension and name != "codes":
+            runs = [
+                w.outputs // part.shape[1] if name == "factors" else min(w.tile[0], w.outputs)
+                for w, part in zip(weights, parts, strict=True)
+            ]  # the rows that share a value
+            rows = gcd(*runs, *(weight.outputs for weight in weights)) or 1
+            parts = [
+                part.repeat_interleave(max(1, run // rows), 1)[:, : weight.outputs // rows]
+                for weight, part, run in zip(weights, parts, runs, strict=True)
+            ]
+            if name == "scales":
+                members["tile"] = rows, first.tile[1]
+        members[name] = torch.cat(parts, dimension).view(member.dtype)
+    return replace(first, **members)
+
+
+class ExpertBlocks(NamedTuple):
+    experts: Tensor  # [blocks]; the unused blocks come last, and have -1
+    pairs: Tensor  # [blocks, size]; -1 where a block is not full
+
+
+@dataclass(eq=False)
+class Routing:
+    """A pair is one token with one of its experts. A token's pairs are neighbours."""
+
+    chosen: Tensor  # [pairs]: the expert of each
+    experts: int
+    blocks: dict[int, ExpertBlocks] = field(default_factory=dict)  # by size, for the next product
+
+    def most_blocks(self, size: int) -> int:
+        """A bound that needs no look at the choices, which only the device knows."""
+        pairs = len(self.chosen)
+        used = min(self.experts, pairs)
+        return used + (pairs - used) // size

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from shardprep.decode.paged.layout import Span
+from shardprep.decode.paged import TokenSpan
 from shardprep.server.sampling import Sampler, sample, score
 from shardprep.server.scheduler import Scheduler
 from shardprep.server.wire import Output, SequenceRequest
@@ -20,7 +20,7 @@ class Batcher:
     """Continuous batching, on rank 0. `run` computes a batch on all ranks."""
 
     def __init__(
-        self, run: Callable[[list[Span]], Tensor], scheduler: Scheduler, device: torch.device
+        self, run: Callable[[list[TokenSpan]], Tensor], scheduler: Scheduler, device: torch.device
     ) -> None:
         self._run, self._scheduler, self._device = run, scheduler, device
         self._samplers: dict[int, Sampler] = {}

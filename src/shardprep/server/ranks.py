@@ -9,12 +9,12 @@ import transformers
 from torch import Tensor
 
 from shardprep.base.errors import ShardprepError
-from shardprep.decode.paged.layout import Span
-from shardprep.decode.paged.runner import Runner
-from shardprep.decode.paged.starting import start_runner
-from shardprep.decode.paged.survey import Unsuitable
+from shardprep.decode.paged import PagedRunner, TokenSpan
+from shardprep.decode.startup import start_runner
+from shardprep.decode.support import Unsupported
 from shardprep.engines.deepspeed.shards import Shards, engine_of
 from shardprep.families import context_length
+from shardprep.parallel.ranks.world import World
 from shardprep.server.generation import Batcher, leave_sampling_to_us, run_unbatched
 from shardprep.server.scheduler import Scheduler
 from shardprep.server.wire import Batch, Cancel, Channel, Output, Outputs, Ready, SequenceRequest
@@ -38,7 +38,7 @@ def serve_rank(assignment: Assignment) -> NoReturn:
     if not model.can_generate():
         raise ShardprepError(f"{type(model).__name__} does not generate text. Use shardprep.load.")
     with torch.no_grad():
-        runner, ready = prepare(model, shards.group, assignment.cache_tokens)
+        runner, ready = prepare(model, shards._world, assignment.cache_tokens)
         superior = Channel(assignment.superior)
         if shards.rank:
             _follow(model, runner, superior)
@@ -47,15 +47,15 @@ def serve_rank(assignment: Assignment) -> NoReturn:
         leader.run()
 
 
-def prepare(model: Any, group: Any, cache_tokens: int | None) -> tuple[Runner | None, Ready]:
+def prepare(model: Any, world: World, cache_tokens: int | None) -> tuple[PagedRunner | None, Ready]:
     config, stored = model.config, model.generation_config
     context = context_length(config.to_dict()) or _UNSTATED_CONTEXT
     takes_images = getattr(config, "vision_config", None) is not None
     leave_sampling_to_us(model)
     try:
-        runner = start_runner(model, group, context, cache_tokens, shares_memory=takes_images)
+        runner = start_runner(model, world, context, cache_tokens, shares_memory=takes_images)
         context, method = min(context, runner.capacity), runner.method
-    except Unsuitable as reason:
+    except Unsupported as reason:
         runner = None
         method = f"one request at a time through generate, because {reason}"
     ends = stored.eos_token_id
@@ -70,7 +70,7 @@ def prepare(model: Any, group: Any, cache_tokens: int | None) -> tuple[Runner | 
     )
 
 
-def _follow(model: Any, runner: Runner | None, leader: Channel) -> NoReturn:
+def _follow(model: Any, runner: PagedRunner | None, leader: Channel) -> NoReturn:
     while True:
         match leader.receive():
             case Batch(spans=spans) if runner:
@@ -81,14 +81,14 @@ def _follow(model: Any, runner: Runner | None, leader: Channel) -> NoReturn:
 
 class _Leader:
     def __init__(
-        self, model: Any, runner: Runner | None, server: Channel, followers: list[Channel]
+        self, model: Any, runner: PagedRunner | None, server: Channel, followers: list[Channel]
     ) -> None:
         self._model, self._server, self._followers = model, server, followers
         self._unbatched: dict[int, SequenceRequest] = {}  # in order, the one under way first
         self._batcher: Batcher | None = None
         if runner:
 
-            def run_on_all(spans: list[Span]) -> Tensor:
+            def run_on_all(spans: list[TokenSpan]) -> Tensor:
                 self._tell_followers(Batch(spans))
                 return runner.run(spans)
 

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from shardprep.decode.paged.layout import PAGE, SEQUENCES, Span
+from shardprep.decode.paged import PAGE, SEQUENCES, TokenSpan
 
 _SCORED_TOKENS = 512  # in a batch that scores a prompt, since each takes a row of logits
 _RESERVE = 0.15  # of the pages. With fewer free, prompts wait and leave them to decoding
@@ -56,14 +56,14 @@ class Scheduler:
         self._table.release(sequence)
         self._admits = True
 
-    def schedule(self) -> dict[Sequence, Span]:
+    def schedule(self) -> dict[Sequence, TokenSpan]:
         """The next batch. The caller appends a token to each sequence that it computes in full."""
         while not (batch := self._fill_batch()):
             self._preempt()
         return batch
 
-    def _fill_batch(self) -> dict[Sequence, Span]:
-        batch: dict[Sequence, Span] = {}
+    def _fill_batch(self) -> dict[Sequence, TokenSpan]:
+        batch: dict[Sequence, TokenSpan] = {}
         budget = self._token_budget
         if any(s.first_wanted < len(s.tokens) - 1 for s in self._sequences.values()):
             budget = min(budget, _SCORED_TOKENS)
@@ -75,7 +75,7 @@ class Scheduler:
             if not budget or len(batch) == SEQUENCES or not self._table.grow(sequence, end):
                 return False
             wanted = max(0, end - sequence.first_wanted)  # none again after a preemption
-            batch[sequence] = Span(sequence.tokens[start:end], start, sequence.pages, wanted)
+            batch[sequence] = TokenSpan(sequence.tokens[start:end], start, sequence.pages, wanted)
             sequence.computed = end
             sequence.first_wanted += wanted
             budget -= end - start

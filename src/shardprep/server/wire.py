@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from shardprep.decode.paged.layout import Span
+from shardprep.decode.paged import TokenSpan
 
 _LENGTH_BYTES = 4
 
@@ -73,7 +73,7 @@ class Ready(Struct, tag=True):
 class Batch(Struct, tag=True):
     """What all ranks compute in one step."""
 
-    spans: list[Span]
+    spans: list[TokenSpan]
 
 
 Message = SequenceRequest | Cancel | Outputs | Ready | Batch

@@ -56,9 +56,9 @@ def build_model(
         check_room(slots, packing, manifest, free, device)
     receiver = Receiver(model, slots, packing, files, world, device)
     if choices.cuda_graph and has_graphs(device) and model.can_generate():
-        from shardprep.decode.graphs import Graphs
+        from shardprep.decode.generate import GraphDecoder
 
-        Graphs(model, group)
+        GraphDecoder(model, group)
     keep_in_step(model, blueprint, group, device, receiver.require_loaded)
     model.save_pretrained = model.push_to_hub = model.resize_token_embeddings = _whole_only
     return model

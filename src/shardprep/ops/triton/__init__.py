@@ -1,4 +1,5 @@
-"""The Triton kernels. Only a product on an NVIDIA GPU imports them.
+"""The Triton kernels, which are imported only once `probe.has_triton` has been asked.
 
-Every launch states `enable_fp_fusion`, whose default Triton is changing, with a warning.
+Triton launches on the thread's current GPU, so each launch first makes that its tensors' own.
+Each also states `enable_fp_fusion`, whose default Triton is changing, with a warning.
 """

@@ -8,13 +8,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from shardprep.ops.routing import Routing
 from shardprep.ops.triton import product, ptx
-from shardprep.ops.triton.reordering import reorder
 from shardprep.ops.triton.rounding import can_round, multiply_rounded
-from shardprep.ops.triton.routing import sort_into_blocks
+from shardprep.ops.triton.sorting import reorder, sort_into_blocks
 from shardprep.ops.triton.tilings import Gpu, Tiling, Work, choose
-from shardprep.ops.weight import PackedWeight
+from shardprep.ops.weight import PackedWeight, Routing
 
 MOST_FUSED_TOKENS = 128  # beyond it, cuBLAS makes up for writing the weight out
 MOST_SLOW_TOKENS = 16  # the same, where the fused kernel is slow

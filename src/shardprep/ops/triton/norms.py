@@ -1,7 +1,5 @@
 """RMS norms and rotary positions. Both compute in float32, and round once."""
 
-# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
-
 import torch
 import triton
 import triton.language as tl

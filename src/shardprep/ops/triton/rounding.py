@@ -1,11 +1,10 @@
 """Products on the FP8 matrix units, by torch, for which the activations are rounded to e4m3 too."""
 
-# mypy: allow-untyped-defs, allow-incomplete-defs
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import ScalingType, scaled_mm
 
 from shardprep.ops.weight import PackedWeight
 
@@ -30,7 +29,7 @@ def _round(inputs, codes, scales, tokens, padded, K, run, ROWS: tl.constexpr, WI
 
 
 def can_round(weight: PackedWeight, dtype: torch.dtype, capability: tuple[int, int]) -> bool:
-    """Whether `torch._scaled_mm` takes this weight as it is stored."""
+    """Whether `scaled_mm` takes this weight as it is stored."""
     scales = weight.scales
     if weight.kind != "e4m3" or scales is None or not scales.is_floating_point():
         return False
@@ -56,22 +55,18 @@ def multiply_rounded(inputs: Tensor, weight: PackedWeight, bias: Tensor | None) 
     scales = inputs.new_empty(runs, padded, dtype=torch.float32)
     rows, width = (1, 2048) if runs == 1 else (16, _BLOCK)
     _round[-(-padded // rows), runs](
-        inputs,
-        codes,
-        scales,
-        tokens,
-        padded,
-        weight.inputs,
-        weight.inputs // runs,
-        rows,
-        width,
+        *(inputs, codes, scales, tokens, padded, weight.inputs, weight.inputs // runs, rows, width),
         enable_fp_fusion=True,
     )
     if runs == 1:
         theirs = theirs.expand(-1, min(weight.tile[0], weight.outputs)).flatten().contiguous()
         ours, theirs = scales.view(-1, 1), theirs[: weight.outputs].view(1, -1)
+        by_ours = by_theirs = ScalingType.RowWise
     else:
         ours, theirs = scales.T, theirs.T
+        by_ours, by_theirs = ScalingType.BlockWise1x128, ScalingType.BlockWise128x128
     matrix = weight.codes[0].view(torch.float8_e4m3fn)
-    outputs = torch._scaled_mm(codes, matrix.T, ours, theirs, out_dtype=inputs.dtype)[:tokens]
-    return outputs if bias is None else outputs.add_(bias)
+    outputs = scaled_mm(
+        codes, matrix.T, ours, by_ours, theirs, by_theirs, output_dtype=inputs.dtype
+    )
+    return outputs[:tokens] if bias is None else outputs[:tokens].add_(bias)

@@ -20,10 +20,10 @@ from shardprep.geometry.axes import cut_of, shape_of
 from shardprep.geometry.plan import Entry, Plan
 from shardprep.ops.experts import PackedExperts, PackedLlama4Experts
 from shardprep.ops.plain import dequantize
-from shardprep.ops.weight import PackedWeight
+from shardprep.ops.weight import PackedWeight, joined
 from shardprep.parallel.model.linear import ShardLinear
 from shardprep.parallel.model.recorded import as_recorded
-from shardprep.parallel.model.repacking import Share, joined, repacked
+from shardprep.parallel.model.repacking import Share, repacked
 from shardprep.parallel.model.surgery import mismatch
 from shardprep.shards.manifest import Manifest
 from shardprep.shards.old_formats import stored_form
@@ -180,7 +180,7 @@ class Packing:
             for name in sorted(names, key=self._place):
                 halves[self._place(name)[0]].append(name)
             weights = [self._packed(half, take, dtype) for half in halves.values()]
-            return joined(weights, 1) or (tuple(weights) if len(weights) > 1 else weights[0])
+            return joined(weights, 1) or tuple(weights)
 
         down = packed(stacks.pop("down_proj"))
         (up,) = map(packed, stacks.values())

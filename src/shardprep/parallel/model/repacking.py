@@ -1,7 +1,6 @@
 """From a rank's members, as their format stores them, to the one form that the kernels take."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import starmap
 from math import gcd, prod
 from typing import NamedTuple
@@ -152,30 +151,3 @@ def _unpacked_zeros(share: Share, member: Member, grid: Tensor) -> Tensor:
         grid = grid + 0xFFFFFFFF // largest
     zeros = _unpacked(share, grid.mT, _lanes(share, member, share.target.output_axis)).mT
     return (zeros + 1) & largest if encoding.low_zeros == "each" else zeros
-
-
-def joined(weights: Sequence[PackedWeight], dimension: int) -> PackedWeight | None:
-    """More matrices (dimension 0) or more rows (1). None if their forms differ."""
-    first = weights[0]
-
-    def form(weight: PackedWeight) -> list[object]:
-        values = vars(weight).values()
-        return [(v.dtype, v.shape[1:]) if isinstance(v, Tensor) else v for v in values]
-
-    if any(form(weight) != form(first) for weight in weights):
-        return None
-    if dimension and (first.groups is not None or first.outputs % first.tile[0]):
-        return None
-    members = {
-        name: _cat([getattr(weight, name) for weight in weights], dimension)
-        for name, value in vars(first).items()
-        if isinstance(value, Tensor)
-    }
-    return replace(first, **members)  # type: ignore[arg-type]
-
-
-def _cat(tensors: list[Tensor], dimension: int) -> Tensor:
-    if len(tensors) == 1:
-        return tensors[0]
-    plain = [t.view(torch.uint8) if t.element_size() == 1 else t for t in tensors]
-    return torch.cat(plain, dimension).view(tensors[0].dtype)

@@ -52,7 +52,7 @@ class FixedLayer(CacheLayerMixin):  # type: ignore[misc]
         return self.keys.shape[2]
 
 
-class Arena:
+class CacheArena:
     """The memory that all graphs share for their caches."""
 
     def __init__(self) -> None:

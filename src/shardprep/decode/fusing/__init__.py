@@ -1,1 +1,0 @@
-"""Fewer and larger kernels for a loaded model, on the same weights."""
