@@ -1,5 +1,7 @@
 """Runs the few PTX instructions of the kernels' decoders on numpy arrays."""
 
+from types import SimpleNamespace
+
 import ml_dtypes
 import numpy as np
 
@@ -52,3 +54,17 @@ def run_decoder(program, words):
         values = [np.uint64(int(x, 0)) if x[0].isdigit() else registers[x] for x in operands]
         registers[target] = np.asarray(_INSTRUCTIONS[name](*values), np.uint64) & 0xFFFFFFFF
     return np.stack([registers[f"${index}"] for index in range(count)], -1).astype(np.uint32)
+
+
+def inline_asm(builder, program, constraints, operands, types, is_pure, pack):
+    """For Triton's interpreter, which runs no PTX itself."""
+    data = np.ascontiguousarray(operands[0].data)
+    if program.startswith("prefetch"):
+        results = [np.zeros(data.shape, np.int32)]
+    elif program.startswith("mov.b32 {"):
+        results = [data.astype(np.int16), (data >> 16).astype(np.int16)]
+    else:
+        words = run_decoder(program, data.view(np.uint32).ravel())
+        results = [words.view(np.int32 if "$4" in program else np.int16).reshape(data.shape)]
+    handles = [type(operands[0])(x, t.scalar) for x, t in zip(results, types, strict=True)]
+    return SimpleNamespace(get_result=handles.__getitem__)
