@@ -1,13 +1,15 @@
 """With `cuda_graph=True` every model gives what it gives without, or says why it has no graph."""
 
-import os
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import shardprep
+from shardprep.decode.generate import GraphDecoder
+from shardprep.parallel.ranks.collectives import Collectives
 from support.graphs import graphs, steps_of, with_and_without
-from support.models import plain_model, relative_error, typical_error
+from support.models import plain_model, random_model, relative_error, typical_error
 from support.quantized import quantize
 from support.ranks import ROUTES, load_engine
 from support.tiny_configs import TINY_CONFIGS
@@ -18,6 +20,20 @@ CAPTURED = [
     *(pytest.param(name, marks=pytest.mark.oldest) for name in ("llama", "qwen2_vl", "mixtral")),
     *("opt", "qwen3_moe", "olmo2", "gpt_oss", "deepseek_v3", "bloom", "gemma3_text"),
 ]
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+HOLD_MORE_THAN_KEYS = """
+    bailing_hybrid bamba deepseek_v32 deepseek_v4 deepseek_v4_five_groups falcon_h1 glm_moe_dsa
+    granitemoehybrid jamba kimi_linear lara_mini lfm2 lfm2_moe lfm3 minimax nemotron_h olmo_hybrid
+    qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_next mllama
+"""
+# Every other family must have a graph.
+WITHOUT_A_GRAPH = {
+    **dict.fromkeys(["t5", "t5_gated"], "has an encoder"),
+    **dict.fromkeys(["gpt_neo", "mpt"], "fixed size"),
+    **dict.fromkeys(HOLD_MORE_THAN_KEYS.split(), "the cache"),
+}
+if torch.cuda.is_available():  # it copies its frequencies from the host, which only a GPU minds
+    WITHOUT_A_GRAPH["phimoe"] = "waits for the GPU"
 REFUSED = {"t5": "has an encoder", "gpt_neo": "fixed size", "qwen3_next": "the cache has a"}
 
 
@@ -51,12 +67,25 @@ def test_a_step_that_waits_for_the_gpu(ranks, tiny_shards):
     assert not replayed and "waits for the GPU" in note and other == (False, [])
 
 
-@pytest.mark.skipif(not os.environ.get("SHARDPREP_TEST_ALL"), reason="takes minutes")
 @pytest.mark.parametrize("name", TINY_CONFIGS)
-def test_every_family(name, ranks, tiny_shards):
-    ((replayed, notes),) = ranks(1).run(compare, tiny_shards(name, 1))
-    print(name, *notes)
-    assert len(notes) == (not replayed)
+def test_every_family(name):
+    """In this process and for three steps, which is cheap enough for the default run."""
+    model, group = random_model(name).to(DEVICE), one_rank()
+    expected = steps_of(model, steps=3, use_cache=True)
+    with graphs() as seen:
+        GraphDecoder(model, group)
+        tokens, logits = steps_of(model, steps=3, use_cache=True)
+    assert tokens == expected[0] and relative_error(logits, expected[1]) < 1e-5
+    notes = [line for line in seen.notes.getvalue().splitlines() if "CUDA graph" in line]
+    if name in WITHOUT_A_GRAPH:
+        assert not seen.replay and len(notes) == 1 and WITHOUT_A_GRAPH[name] in notes[0]
+    else:
+        assert (seen.replay, notes) == (1, [])
+
+
+def one_rank():
+    collectives = Collectives(SimpleNamespace(size=lambda: 1), None, DEVICE)
+    return SimpleNamespace(rank=0, size=1, collectives=collectives)
 
 
 @pytest.mark.parametrize(
