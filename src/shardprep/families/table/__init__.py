@@ -1,4 +1,4 @@
-"""Every supported `model_type`. docs/adding-a-family.md explains a row."""
+"""Every supported `model_type`. CONTRIBUTING.md explains a row."""
 
 from shardprep.families.configs.config import LOADS_AS
 from shardprep.families.table.dense import DENSE
