@@ -20,7 +20,7 @@ from shardprep.storage.cloud.service import Service
 from shardprep.storage.location import Unavailable
 
 COPY_CHUNK = 2**28  # bytes. One request may copy 5 GB, but could then outlast its time limit
-_WRONG_REGION = re.compile(r"without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstr")
+_BRIEFLY = Config(connect_timeout=5, read_timeout=5, retries={"total_max_attempts": 1})
 _STILL_VALID = timedelta(minutes=10)  # botocore renews credentials that have less left
 
 
@@ -43,19 +43,19 @@ class Amazon(Service):
         except (BotoCoreError, ClientError, ValueError) as error:
             raise unusable_settings(str(url), str(error)) from None
 
-    def follow_bucket(self, error: Exception) -> bool:
-        if not _WRONG_REGION.search(str(error)):
-            return False
+    def follow_bucket(self) -> bool:
+        config = self._client.meta.config.merge(_BRIEFLY)  # the store may just be down
         try:
-            reply = self._client.head_bucket(Bucket=self.url.bucket)
+            client = self._session.create_client("s3", self.settings["region"], config=config)
+            reply = client.head_bucket(Bucket=self.url.bucket)
         except ClientError as refusal:  # which names the region all the same
             reply = refusal.response
         except BotoCoreError:
             return False
         region = reply["ResponseMetadata"].get("HTTPHeaders", {}).get("x-amz-bucket-region")
-        if region:
+        if is_elsewhere := region not in (None, "", self.settings["region"]):
             self._settle_in(region)
-        return bool(region)
+        return is_elsewhere
 
     def abort_uploads(self, keys: Sequence[str]) -> str | None:
         """Key by key, since MinIO takes no shorter prefix."""

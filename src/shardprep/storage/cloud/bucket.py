@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import obstore
-from obstore.exceptions import BaseError, PreconditionError
+from obstore.exceptions import BaseError, GenericError, PreconditionError
 
 from shardprep.base.errors import ShardprepError
 from shardprep.storage.addresses import StoreUrl
@@ -76,8 +76,8 @@ class Bucket:
         def request() -> "ListResult[Sequence[ObjectMeta]]":
             try:
                 return obstore.list_with_delimiter(self._reader, folder or None)
-            except BaseError as error:
-                if not self.service.follow_bucket(error):
+            except GenericError:
+                if not self.service.follow_bucket():
                     raise
             self._connect()
             return obstore.list_with_delimiter(self._reader, folder or None)
@@ -144,7 +144,7 @@ class Bucket:
                 writer.close()
             except (BaseError, OSError) as error:
                 # If only the reply was lost, the upload is gone and the object is there.
-                in_doubt = is_worth_repeating(error) or "NoSuchUpload" in str(error)
+                in_doubt = is_worth_repeating(error) or isinstance(error, FileNotFoundError)
                 if not (in_doubt and self._is_marked(key, mark)):
                     raise
 

@@ -31,8 +31,8 @@ class Service:
         self.settings: dict[str, Any] = {}
         self.client_options: dict[str, Any] = {"allow_http": True}  # if the endpoint says so
 
-    def follow_bucket(self, error: Exception) -> bool:
-        """True if the error came of asking in the wrong place, and the settings are now right."""
+    def follow_bucket(self) -> bool:
+        """After an error: true if the bucket is in another place, and the settings now say so."""
         return False
 
     def abort_uploads(self, keys: Sequence[str]) -> str | None:
