@@ -51,7 +51,7 @@ def test_each_failure_gets_its_own_message(hub, tmp_path):
         "list-error": ("/tree/", Reply(403, ["no"]), "not the Hub's"),
         "gzip-listing": ("/tree/", BAD_GZIP, "garbled"),
         "gzip-file": (config, BAD_GZIP, "garbled"),
-        "gzip-range": (weights, bad_gzip_range, "keeps breaking"),
+        "gzip-range": (weights, bad_gzip_range, "garbled"),
         "xet-token": ("xet-read", refusal(403, "Egress limit reached"), "HTTP 403: Egress limit"),
         "xet": ("xet-read", Reply(*xet_grant(hub.cdn)), "403 Forbidden.*HF_HUB_DISABLE_XET=1"),
     }
@@ -87,6 +87,16 @@ def test_the_cdn_is_tried_again_with_a_new_link(options, hub, tmp_path):
     cli(*splitting("model", tmp_path, *options), env=env)
     assert next(faults, None) is None
     shardprep.verify(tmp_path / "model", source=SOURCE)
+
+
+@pytest.mark.parametrize("which", ["/tree/", "/cdn/"], ids=["listing", "range"])
+def test_a_lasting_failure_gets_one_round_of_retries(which, hub, tmp_path):
+    hub.publish("org/model", SOURCE)
+    down = Reply(503, {"error": "Upgrading"}, {"Retry-After": 0})
+    hub.interfere = lambda request: down if which in request.path else None
+    env = hub.environment(tmp_path / "home")
+    assert "HTTP 503" in error_of(cli(*splitting("model", tmp_path), status=1, env=env))
+    assert sum(which in request.path for request in hub.requests) == 6
 
 
 def test_verify_finds_a_bit_flipped_in_a_range(hub, tmp_path):

@@ -34,7 +34,12 @@ from shardprep.storage.addresses import HUB_ID
 from shardprep.storage.files import File
 from shardprep.storage.hub.failures import explaining_hub_errors, reason_of
 from shardprep.storage.hub.listing import list_files, same_contents
-from shardprep.storage.hub.patience import giving_up_on_silence, patiently
+from shardprep.storage.hub.retries import (
+    giving_up_on_silence,
+    is_left_by_the_client,
+    may_pass,
+    with_retries,
+)
 from shardprep.storage.local.file import LocalFile
 from shardprep.storage.location import Location, Origin
 from shardprep.storage.stream import as_stream
@@ -207,7 +212,8 @@ class Upload:
                 files,
                 revision=self._branch,
                 gitignore_content="# nothing",  # else the branch's own could drop our files
-            )
+            ),
+            is_left_by_the_client,
         )
 
     def _commit(
@@ -229,6 +235,6 @@ class Upload:
         if missing := [name for name, file in wanted.items() if arrived.get(name) != file.size]:
             raise ShardprepError(f"The Hub did not keep {some_of(missing)}. Push again.")
 
-    def _call(self, request: Callable[[], T]) -> T:
+    def _call(self, request: Callable[[], T], is_due: Callable[[Exception], bool] = may_pass) -> T:
         with explaining_hub_errors(self._repo, self._branch, writing=True):
-            return patiently(giving_up_on_silence()(request))
+            return with_retries(giving_up_on_silence()(request), is_due)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status, httpx
 
-from shardprep.storage.hub.patience import PASSING, is_from_storage
+from shardprep.storage.hub.retries import PASSING, is_from_storage
 from shardprep.storage.location import Unavailable
 
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"

@@ -5,27 +5,21 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from shardprep.base.json_files import is_count
 from shardprep.storage.files import File
 from shardprep.storage.stream import as_stream
 
 
-def list_files(
-    repo: str, revision: str, token: str | bool | None = None, retry: bool = True
-) -> dict[str, RepoFile]:
-    """`HfApi.list_repo_tree`, but with a time-out, and retries that can be left out."""
+def list_files(repo: str, revision: str, token: str | bool | None = None) -> dict[str, RepoFile]:
+    """`HfApi.list_repo_tree`, but with a time-out, and no retries of its own."""
     url = f"{constants.ENDPOINT}/api/models/{repo}/tree/{quote(revision, safe='')}?recursive=true"
     entries, seen = [], set()
     while url:
         seen.add(url)
-        response = http_backoff(
-            "GET",
-            url,
-            headers=build_hf_headers(token=token),
-            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
-            max_retries=5 if retry else 0,
+        response = get_session().get(
+            url, headers=build_hf_headers(token=token), timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
         )
         hf_raise_for_status(response)
         page, url = response.json(), response.links.get("next", {}).get("url", "")

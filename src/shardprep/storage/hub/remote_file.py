@@ -1,21 +1,17 @@
 """A file on the Hub, read by HTTP ranges."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
-from functools import partial
 
 from huggingface_hub import constants
-from huggingface_hub.utils import hf_raise_for_status, http_backoff, http_stream_backoff, httpx
+from huggingface_hub.utils import get_session, hf_raise_for_status, httpx
 
 from shardprep.base.errors import ShardprepError
 from shardprep.storage.files import Cursor
-from shardprep.storage.hub.patience import patiently
-from shardprep.storage.location import Unavailable
+from shardprep.storage.hub.retries import PASSING, with_retries
 from shardprep.storage.ranges import RangedFile
 
-_ATTEMPTS_WITHOUT_PROGRESS = 6
 _WORTH_DRAINING = 1024  # a body read to its end leaves the connection reusable
 
 
@@ -59,7 +55,7 @@ class RemoteFile(RangedFile):
         wanted = f"{start}-{stop - 1}"
         response = self._get(link, wanted, stack)
         if response.is_error and link != self._url:  # links expire
-            self._link, response = None, self._get(self._url, wanted, stack)
+            self._link = None
         hf_raise_for_status(response)
         sent = response.headers.get("Content-Range") if response.status_code == 206 else None
         if sent == f"bytes {wanted}/{self.size}":
@@ -72,15 +68,14 @@ class RemoteFile(RangedFile):
         )
 
     def _get(self, url: str, wanted: str, stack: ExitStack) -> httpx.Response:
-        """The client retries until a body begins. The token goes to the Hub's host alone."""
-        stack.close()  # an earlier attempt's reply
+        """The token goes to the Hub's host alone."""
         own = {
             k: v
             for k, v in self._headers.items()
             if url == self._url or k.lower() != "authorization"
         }
         return stack.enter_context(
-            http_stream_backoff(
+            get_session().stream(
                 "GET",
                 url,
                 headers=own | {"Range": f"bytes={wanted}", "Accept-Encoding": "identity"},
@@ -93,9 +88,11 @@ class RemoteFile(RangedFile):
         """With no range, so that the link is signed for the whole file."""
         url, timeout = httpx.URL(self._url), constants.HF_HUB_DOWNLOAD_TIMEOUT
         for _ in range(3):  # a repo that was renamed first redirects within the Hub
-            reply = http_backoff(
-                "HEAD", str(url), headers=self._headers, follow_redirects=False, timeout=timeout
+            reply = get_session().head(
+                str(url), headers=self._headers, follow_redirects=False, timeout=timeout
             )
+            if reply.status_code in PASSING:
+                hf_raise_for_status(reply)
             if not reply.has_redirect_location:
                 break
             if (url := url.join(reply.headers["Location"])).netloc != reply.url.netloc:
@@ -131,21 +128,20 @@ class _Body(Cursor):
         return data
 
     def _receive(self) -> bytes:
-        for attempt in range(_ATTEMPTS_WITHOUT_PROGRESS):
-            try:
-                if self._chunks is None:
-                    request = partial(self._file.request, self.position, self.stop, self._stack)
-                    with self._file.explaining():
-                        self._chunks = patiently(request)
-                return next(self._chunks)
-            # RuntimeError: the Hub client closes its shared session when any thread can't connect.
-            except (httpx.RequestError, StopIteration, RuntimeError):
-                self._hang_up()
-                time.sleep(0.25 * (2**attempt - 1))
-        raise Unavailable(
-            f"The connection keeps breaking while {self._file.name} is read. Check the network "
-            "and any proxy, and run the same command again: it keeps what is done."
-        )
+        """Each chunk that arrives renews the retries."""
+        with self._file.explaining():
+            return with_retries(self._next_chunk)
+
+    def _next_chunk(self) -> bytes:
+        try:
+            if self._chunks is None:
+                self._chunks = self._file.request(self.position, self.stop, self._stack)
+            if (chunk := next(self._chunks, None)) is None:
+                raise httpx.RemoteProtocolError("the body ended early")
+        except Exception:
+            self._hang_up()
+            raise
+        return chunk
 
     def _hang_up(self) -> None:
         self._chunks, self._left = None, memoryview(b"")

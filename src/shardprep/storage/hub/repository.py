@@ -24,8 +24,8 @@ from shardprep.storage.addresses import StrPath, local_path
 from shardprep.storage.files import File, damaged, unwritable_cache
 from shardprep.storage.hub.failures import explaining_hub_errors
 from shardprep.storage.hub.listing import list_files, same_contents
-from shardprep.storage.hub.patience import patiently
 from shardprep.storage.hub.remote_file import RangeIgnored, RemoteFile
+from shardprep.storage.hub.retries import is_left_by_the_client, with_retries
 from shardprep.storage.local.file import LocalCopy, LocalFile
 from shardprep.storage.local.folder import Folder
 from shardprep.storage.location import Location, Origin, Unavailable, is_inside
@@ -175,9 +175,10 @@ class HubRepository(Location):
         if self._listed is None and (needed or not self._stand_in):
             cached = _files_in(self._snapshot) if self._snapshot else []
             retry = needed or not any(name.endswith(_WEIGHTS) for name in cached)
+            ask = partial(list_files, self.label, self._commit, self._token)
             try:
                 with self._explaining():
-                    files = list_files(self.label, self._commit, self._token, retry)
+                    files = with_retries(ask) if retry else ask()
             except Unavailable as error:
                 if needed or not cached:
                     raise
@@ -197,7 +198,7 @@ class HubRepository(Location):
     def _ask_commit(self) -> str:
         api, timeout = HfApi(token=self._token), constants.HF_HUB_ETAG_TIMEOUT
         ask = partial(api.model_info, self.label, revision=self._revision, timeout=timeout)
-        if not re.fullmatch("[0-9a-f]{40,64}", commit := str(patiently(ask).sha)):
+        if not re.fullmatch("[0-9a-f]{40,64}", commit := str(with_retries(ask).sha)):
             raise ValueError("not a commit")
         return commit
 
@@ -217,7 +218,7 @@ class HubRepository(Location):
             )
 
         try:
-            return Path(patiently(download))
+            return Path(with_retries(download, is_left_by_the_client))
         except OSError as error:
             if not error.errno:  # the client's own errors are OSErrors too
                 raise
