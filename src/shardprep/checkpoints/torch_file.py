@@ -61,7 +61,7 @@ class TorchFile(NamedTuple):
         return tensor_at(self.file, place if checked else place._replace(crc=0), saved)
 
 
-class _Window(io.RawIOBase):
+class _BoundedStream(io.RawIOBase):
     """A seekable view for zipfile and pickletools, which would read any length a file claims."""
 
     def __init__(self, file: File, what: str, limit: int) -> None:
@@ -102,7 +102,7 @@ class _PickleStream(io.BufferedReader):
 
 
 def pickle_stream(file: File, limit: int, buffer_size: int) -> IO[bytes]:
-    return _PickleStream(_Window(file, "pickle", limit), buffer_size)
+    return _PickleStream(_BoundedStream(file, "pickle", limit), buffer_size)
 
 
 def read_state_dict(file: File, head: bytes) -> dict[str, Tensor]:
@@ -133,7 +133,7 @@ def open_torch_file(
 
 def _open_zip(file: File, reader: type[PickleReader], last: dict[bytes, Any]) -> TorchFile:
     try:
-        window = cast(IO[bytes], _Window(file, "zip directory", limits.HEADER_BYTES))
+        window = cast(IO[bytes], _BoundedStream(file, "zip directory", limits.HEADER_BYTES))
         members = {i.filename.partition("/")[2]: i for i in zipfile.ZipFile(window).infolist()}
     except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error):
         raise damaged(file.name, "it is truncated, or its zip directory is unreadable") from None

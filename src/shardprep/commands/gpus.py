@@ -11,7 +11,7 @@ from shardprep.base.messages import say
 from shardprep.base.sizes import parse_size
 
 
-class _Gpu(NamedTuple):
+class _ListedGpu(NamedTuple):
     number: str
     uuid: str
     memory: int | None  # bytes
@@ -43,7 +43,7 @@ def hardware(gpus: int | None, memory: int | str | None) -> tuple[int | None, in
     return None, None
 
 
-def _local_gpus() -> tuple[list[_Gpu], str]:
+def _local_gpus() -> tuple[list[_ListedGpu], str]:
     """Those that a rank would see, or the reason why there are none, if it is worth telling."""
     why_not = ""
     for tool, list_gpus, filters in (
@@ -71,7 +71,7 @@ def _hip_filter() -> str:
     return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
 
 
-def _visible(gpus: list[_Gpu], chosen: str | None) -> list[_Gpu]:
+def _visible(gpus: list[_ListedGpu], chosen: str | None) -> list[_ListedGpu]:
     """By index or by the start of a UUID, and numbered afresh."""
     if chosen is None:
         return gpus
@@ -82,10 +82,10 @@ def _visible(gpus: list[_Gpu], chosen: str | None) -> list[_Gpu]:
     return [gpu._replace(number=str(index)) for index, gpu in enumerate(dict.fromkeys(kept))]
 
 
-def _nvidia_gpus() -> list[_Gpu]:
+def _nvidia_gpus() -> list[_ListedGpu]:
     query = ["--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
     cards = {
-        index: _Gpu(index, uuid, int(mebibytes) * 2**20 if mebibytes.isdecimal() else None)
+        index: _ListedGpu(index, uuid, int(mebibytes) * 2**20 if mebibytes.isdecimal() else None)
         for index, uuid, mebibytes in _ask(["nvidia-smi", *query], r"^(\d+), (\S+), (.+)$")
     }
     # A card in MIG mode is used through its instances, whose profile names give their memory.
@@ -95,14 +95,14 @@ def _nvidia_gpus() -> list[_Gpu]:
         index = card or index
         if uuid:
             cards.pop(index, None)
-            instances.append(_Gpu(index, uuid, int(gigabytes) * 10**9))
+            instances.append(_ListedGpu(index, uuid, int(gigabytes) * 10**9))
     return [*instances, *cards.values()]
 
 
-def _amd_gpus() -> list[_Gpu]:
+def _amd_gpus() -> list[_ListedGpu]:
     command = ["rocm-smi", "--showmeminfo", "vram", "--json"]
     cards = _ask(command, r'"card(\d+)":[^}]*?"VRAM Total Memory \(B\)": *"(\d+)"')
-    return [_Gpu(index, "", int(size)) for index, size in cards]
+    return [_ListedGpu(index, "", int(size)) for index, size in cards]
 
 
 def _ask(command: list[str], pattern: str, may_be_empty: bool = False) -> list[tuple[str, ...]]:

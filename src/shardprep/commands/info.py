@@ -18,15 +18,15 @@ from shardprep.storage.location import Location, Origin
 from shardprep.storage.opening import open_location
 
 
-class Model(TypedDict):
+class ModelInfo(TypedDict):
     name: str
     commit: str | None  # for a model on the Hub
 
 
 class Info(TypedDict):
     shards: str
-    source: Model
-    adapters: list[Model]  # merged in this order
+    source: ModelInfo
+    adapters: list[ModelInfo]  # merged in this order
     licence: dict[str, str]
     tp: int
     layout: str
@@ -108,9 +108,9 @@ def info_text(report: Info) -> str:
     return printable("\n".join([*lines, "", report["launch"], "", script]))
 
 
-def _model(origin: Origin) -> Model:
-    return Model(name=origin.name, commit=origin.commit)
+def _model(origin: Origin) -> ModelInfo:
+    return ModelInfo(name=origin.name, commit=origin.commit)
 
 
-def _named(model: Model) -> str:
+def _named(model: ModelInfo) -> str:
     return model["name"] + (f" at commit {model['commit']}" if model["commit"] else "")

@@ -13,7 +13,7 @@ from shardprep.encodings.checked import CheckedScales, checked, is_shuffled, out
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Encoding, Target
 from shardprep.encodings.formats import READERS
-from shardprep.encodings.schemes import SELF_EVIDENT, Claim, Declared, Scheme
+from shardprep.encodings.schemes import SELF_EVIDENT, Declaration, Declared, Scheme
 from shardprep.encodings.settings import Settings, refusal
 from shardprep.encodings.stored import Found, Misfit, OtherKind
 from shardprep.families.blueprint import Blueprint
@@ -81,18 +81,18 @@ def fold(
     for logical, (stem, suffix) in coded_weights(stored).items():
         if (target := find(logical)) is None or len(target.shape) not in (2, 3):
             continue
-        claim = declared.claim(stem)
+        declaration = declared.declaration(stem)
         own = {s: stored[stem + s] for s in (suffix, *_OTHER_MEMBERS) if stem + s in stored}
         if shuffled is None and (index := next((s for s in _GROUP_INDICES if s in own), None)):
             shuffled = is_shuffled(own[index])
-            if shuffled and claim.schemes and claim.schemes[0].act_order is False:
+            if shuffled and declaration.schemes and declaration.schemes[0].act_order is False:
                 raise out_of_order(stem + index)
         facts = tuple((s, tensor.dtype, tensor.shape) for s, tensor in own.items())
-        scheme, encoding, misfit = read(target, facts, settings, claim, bool(shuffled))
+        scheme, encoding, misfit = read(target, facts, settings, declaration, bool(shuffled))
         if misfit is None:
             is_borne_out = True
         elif encoding is None or not strays:
-            strays.append(_contradiction(stem, misfit, claim))
+            strays.append(_contradiction(stem, misfit, declaration))
         if encoding is None:
             raise strays[-1]
         members = [tensors.pop(member) for member in encoding.names(logical)]
@@ -114,14 +114,14 @@ def _read(
     target: Target,
     facts: tuple[tuple[str, str, Shape], ...],
     settings: Settings,
-    claim: Claim,
+    declaration: Declaration,
     shuffled: bool,
 ) -> tuple[Scheme, Encoding | None, Misfit | None]:
-    """The misfit is with the claim. An encoding beside it is of another kind, and self-evident."""
-    kinds = () if claim.excluded_by else [scheme.name for scheme in claim.schemes]
-    others = () if claim.is_by_name else (one for one in SELF_EVIDENT if one.name not in kinds)
+    """The misfit is with what is declared. An encoding beside it is another, self-evident kind."""
+    kinds = () if declaration.excluded_by else [scheme.name for scheme in declaration.schemes]
+    others = [] if declaration.is_by_name else [s for s in SELF_EVIDENT if s.name not in kinds]
     misfits: list[Misfit] = []
-    for scheme in (*claim.schemes, *others):
+    for scheme in (*declaration.schemes, *others):
         act_order = shuffled if scheme.act_order is None else scheme.act_order
         found = Found(target, facts, settings, scheme, act_order)
         try:
@@ -132,19 +132,19 @@ def _read(
         if encoding is None:
             raise refusal(settings.method)
         encoding = msgspec.structs.replace(encoding, shape=target.shape)
-        if claim.schemes and scheme not in claim.schemes:
+        if declaration.schemes and scheme not in declaration.schemes:
             return scheme, encoding, misfits[0]
-        if claim.excluded_by:
+        if declaration.excluded_by:
             return scheme, None, Misfit(facts[0][0], "is quantized")
         return scheme, encoding, None
     return scheme, None, min(misfits, key=lambda misfit: isinstance(misfit, OtherKind))
 
 
-def _contradiction(stem: str, misfit: Misfit, claim: Claim) -> ShardprepError:
-    if claim.excluded_by:
-        said = f"{claim.excluded_by} in the quantization config leaves it out"
+def _contradiction(stem: str, misfit: Misfit, declaration: Declaration) -> ShardprepError:
+    if declaration.excluded_by:
+        said = f"{declaration.excluded_by} in the quantization config leaves it out"
     else:
-        declared = " or ".join(dict.fromkeys(map(str, claim.schemes))) or "nothing of it"
+        declared = " or ".join(dict.fromkeys(map(str, declaration.schemes))) or "nothing of it"
         said = f"the quantization config declares {declared}"
     return ShardprepError(
         f"{stem}{misfit.args[0]} {misfit.args[1]}, and {said}. Download the checkpoint again, "

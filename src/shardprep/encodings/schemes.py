@@ -47,7 +47,7 @@ class Scheme(NamedTuple):
         return " ".join(trait for trait, has in traits.items() if has)
 
 
-class Claim(NamedTuple):
+class Declaration(NamedTuple):
     schemes: tuple[Scheme, ...]  # any one of them, the likeliest first
     is_by_name: bool = False  # it is about this module, and not about the model as a whole
     excluded_by: str | None = None  # the key that says that the module is in none of them
@@ -85,13 +85,13 @@ class Declared:
     def __init__(self, settings: Settings, bare: Aliases) -> None:
         self.settings, self._values, self._bare = settings, settings.values, bare
 
-    def claim(self, module: str) -> Claim:
+    def declaration(self, module: str) -> Declaration:
         """For a module that has codes. Where no name fits it, any declared scheme may."""
         schemes, is_by_name = self._of(module, ".experts" in module)
         if schemes and not is_by_name:  # a name does not tell the module's class
             schemes += tuple(chain(*(own for t, own in self._groups if t.has_classes)))
         excluded_by = None if is_by_name and self._layers else self._exclusion(module, False)
-        return Claim(schemes or self._any, is_by_name and not excluded_by, excluded_by)
+        return Declaration(schemes or self._any, is_by_name and not excluded_by, excluded_by)
 
     def likeliest(self, weight: str, is_expert: bool) -> Scheme | None:
         """For a weight whose tensors are not at hand. None if it is left in floating point."""

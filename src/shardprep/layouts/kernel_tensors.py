@@ -16,7 +16,7 @@ from shardprep.tensors.transposed import Transposed
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _KernelLayer:
     """The modules of one layer, in the order of `_KERNEL_NAMES`; QKV may be three."""
 
     modules: tuple[tuple[str, ...], ...]
@@ -46,7 +46,7 @@ _QKV = "q_proj k_proj v_proj"
 _NORMS = "input_layernorm post_attention_layernorm"
 _MLP = "mlp.dense_h_to_4h mlp.dense_4h_to_h"
 _LAYERS = {
-    "opt": _Layer(
+    "opt": _KernelLayer(
         _modules("self_attn", _QKV, "out_proj", "self_attn_layer_norm final_layer_norm", "fc1 fc2"),
         {
             "do_layer_norm_before": (True,),
@@ -55,11 +55,11 @@ _LAYERS = {
             "activation_function": ("relu", "gelu", "gelu_new"),
         },
     ),
-    "bloom": _Layer(
+    "bloom": _KernelLayer(
         _modules("self_attention", "query_key_value", "dense", _NORMS, _MLP),
         {"apply_residual_connection_post_layernorm": (False,)},
     ),
-    "gpt_neox": _Layer(
+    "gpt_neox": _KernelLayer(
         _modules("attention", "query_key_value", "dense", _NORMS, _MLP),
         {
             "use_parallel_residual": (True,),
@@ -72,7 +72,7 @@ _LAYERS = {
         },
         sorts_qkv=True,
     ),
-    "gptj": _Layer(
+    "gptj": _KernelLayer(
         _modules("attn", _QKV, "out_proj", "ln_1", "mlp.fc_in mlp.fc_out"),
         {"activation_function": ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")},
     ),
@@ -138,7 +138,7 @@ def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _checked_layer(contents: Contents, tp: int) -> _Layer:
+def _checked_layer(contents: Contents, tp: int) -> _KernelLayer:
     model_type = contents.config["model_type"]
     if (layer := _LAYERS.get(model_type)) is None:
         raise _refusal(

@@ -33,7 +33,7 @@ def bad_crc(name: str) -> BadCrc:
     return BadCrc(str(damaged(name, "its contents do not match the CRC that was saved with them")))
 
 
-class Member:
+class ZipMember:
     """`size` bytes at `start()`. Any number of threads can report what they read of them."""
 
     __slots__ = ("_crc", "_file", "_key", "_runs", "_size", "_start", "is_shared")
@@ -115,17 +115,19 @@ class Member:
         self._crc = int.from_bytes(descriptor[4:], "little")
 
 
-def member_at(file: File, key: int, start: Callable[[], int], size: int, crc: int) -> Member | None:
+def member_at(
+    file: File, key: int, start: Callable[[], int], size: int, crc: int
+) -> ZipMember | None:
     """The same one for all its readers. torch writes a CRC of 0 when told to compute none."""
     if not (crc and size):
         return None
-    return file.members.setdefault(key, Member(file, key, start, size, crc))
+    return file.members.setdefault(key, ZipMember(file, key, start, size, crc))
 
 
 def check_rest(files: Iterable[File]) -> None:
     """Once all tensors have been read: the members that are shared, or were read in part."""
     members = [member for file in files for member in list(file.members.values())]
-    workers: Workers[Member] = Workers(thread_count())
+    workers: Workers[ZipMember] = Workers(thread_count())
     if due := [member for member in members if member.is_due]:
         workers.run(lambda member: member.check(workers.check), due)
 

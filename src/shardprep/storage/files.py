@@ -13,7 +13,7 @@ import xxhash
 from shardprep.base.errors import ShardprepError
 
 if TYPE_CHECKING:
-    from shardprep.storage.crc import Member
+    from shardprep.storage.crc import ZipMember
 
 LONGEST_SKIP = 2**16  # a shorter gap is cheaper to read through than to ask around
 LFS_POINTER = b"version https://git-lfs"
@@ -45,7 +45,7 @@ class File(ABC):
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
         self.checksum: str | None = None  # set if its reader proves the contents against this
-        self.members: dict[int, Member] = {}  # by offset: the ranges with a CRC of their own
+        self.members: dict[int, ZipMember] = {}  # by offset: the ranges with a CRC of their own
         self._shared = threading.local()
 
     @abstractmethod

@@ -38,22 +38,22 @@ class RangedFile(File):
         return self._stream(start, stop)
 
     def _stream(self, start: int, stop: int) -> Cursor:
-        return _ReadAhead(self, start, stop)
+        return _PrefetchingCursor(self, start, stop)
 
 
-class _Request(NamedTuple):
+class _RangeRequest(NamedTuple):
     start: int
     stop: int
     reply: Future[memoryview]
 
 
-class _ReadAhead(Cursor):
+class _PrefetchingCursor(Cursor):
     """Asks for several ranges at once: one more each time that the reader has to wait."""
 
     def __init__(self, file: RangedFile, start: int, stop: int) -> None:
         super().__init__(start, stop)
         self._file, self._depth = file, 2
-        self._coming: deque[_Request] = deque()
+        self._coming: deque[_RangeRequest] = deque()
         self._at, self._data = start, memoryview(b"")
 
     def read_at(self, offset: int, buffer: memoryview) -> None:
@@ -91,7 +91,7 @@ class _ReadAhead(Cursor):
         most = min(max(self._depth, -(-wanted // RANGE_BYTES)), _MOST_FOR_ONE_CURSOR)
         while start < self.stop and len(self._coming) < most and _spare_ranges.acquire(False):
             stop = min(self.stop, start + RANGE_BYTES)
-            self._coming.append(_Request(start, stop, self._file.fetch_soon(start, stop)))
+            self._coming.append(_RangeRequest(start, stop, self._file.fetch_soon(start, stop)))
             start = stop
 
     def _drop(self) -> None:

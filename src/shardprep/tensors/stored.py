@@ -9,7 +9,7 @@ import numpy as np
 
 from shardprep.base.dtypes import WIDTH, Array, raw_bytes
 from shardprep.geometry.cuts import Shape
-from shardprep.storage.crc import Member
+from shardprep.storage.crc import ZipMember
 from shardprep.storage.files import Extent, File
 from shardprep.tensors.tensor import Tensor
 
@@ -44,7 +44,7 @@ class Stored(Flat):
         offset: int,
         base: Callable[[], int] = int,
         extent: Extent | None = None,
-        member: Member | None = None,
+        member: ZipMember | None = None,
     ) -> None:
         super().__init__(dtype, shape, extent)
         self.extent = extent or Extent(file, offset, offset + self.nbytes)

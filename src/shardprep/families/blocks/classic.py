@@ -19,7 +19,7 @@ from shardprep.geometry.axes import (
 from shardprep.geometry.blocked import BlockedQkv
 
 
-class _Decoder:
+class _ClassicDecoder:
     """What these families share. `activation` is the config key that names it, if one does."""
 
     def __init__(
@@ -105,7 +105,7 @@ class _Decoder:
 
 
 def opt(blueprint: Blueprint, config: Config) -> None:
-    net, body = _Decoder(blueprint, config), "model.decoder"
+    net, body = _ClassicDecoder(blueprint, config), "model.decoder"
     bias, affine = map(config.flag, ("enable_bias", "layer_norm_elementwise_affine"))
     net.sizes = {"num_heads": net.head_count}
     narrow = config.size("word_embed_proj_dim", otherwise=net.hidden)
@@ -127,7 +127,7 @@ def opt(blueprint: Blueprint, config: Config) -> None:
     blueprint.head()
 
 
-def _with_position_table(net: _Decoder) -> Iterator[str]:
+def _with_position_table(net: _ClassicDecoder) -> Iterator[str]:
     """The frame of GPT-2 and its descendants; yields each layer for its attention and MLP."""
     net.embedding("transformer.wte")
     positions = net.config.size("max_position_embeddings")
@@ -140,7 +140,7 @@ def _with_position_table(net: _Decoder) -> Iterator[str]:
 
 
 def gpt2(blueprint: Blueprint, config: Config) -> None:
-    net = _Decoder(blueprint, config)
+    net = _ClassicDecoder(blueprint, config)
     net.sizes = {"num_heads": net.head_count, "split_size": net.query}
     for layer in _with_position_table(net):
         net.attention(f"{layer}.attn", {"c_attn": net.qkv_by_kind}, "c_proj", transposed=True)
@@ -148,7 +148,7 @@ def gpt2(blueprint: Blueprint, config: Config) -> None:
 
 
 def gpt_bigcode(blueprint: Blueprint, config: Config) -> None:
-    net = _Decoder(blueprint, config)
+    net = _ClassicDecoder(blueprint, config)
     if config.flag("multi_query"):
         net.heads = Heads(net.heads.query, 1)
     net.sizes = {"num_heads": net.head_count, "embed_dim": net.query}
@@ -160,14 +160,14 @@ def gpt_bigcode(blueprint: Blueprint, config: Config) -> None:
 
 
 def gpt_neo(blueprint: Blueprint, config: Config) -> None:
-    net = _Decoder(blueprint, config)
+    net = _ClassicDecoder(blueprint, config)
     net.sizes = {"num_heads": net.head_count}
     for layer in _with_position_table(net):
         net.attention(f"{layer}.attn.attention", None, "out_proj", (False, True))
         net.mlp(f"{layer}.mlp", "c_fc", "c_proj", "intermediate_size")
 
 
-def _like_gptj(net: _Decoder, inputs: dict[str, Axis] | None) -> None:
+def _like_gptj(net: _ClassicDecoder, inputs: dict[str, Axis] | None) -> None:
     net.sizes["num_attention_heads"] = net.head_count
     net.embedding("transformer.wte")
     for layer in net.layers("transformer.h"):
@@ -179,12 +179,12 @@ def _like_gptj(net: _Decoder, inputs: dict[str, Axis] | None) -> None:
 
 
 def gptj(blueprint: Blueprint, config: Config) -> None:
-    _like_gptj(_Decoder(blueprint, config), None)
+    _like_gptj(_ClassicDecoder(blueprint, config), None)
 
 
 def codegen(blueprint: Blueprint, config: Config) -> None:
     """Its fused projection is in four blocks, one for each core that it was trained on."""
-    net = _Decoder(blueprint, config)
+    net = _ClassicDecoder(blueprint, config)
     if net.heads.query % 4:
         raise config.wrong("n_head", "a multiple of 4")
     net.heads = Heads(net.heads.query, 4)
@@ -194,7 +194,7 @@ def codegen(blueprint: Blueprint, config: Config) -> None:
 
 
 def gpt_neox(blueprint: Blueprint, config: Config) -> None:
-    net = _Decoder(blueprint, config, "hidden_act")
+    net = _ClassicDecoder(blueprint, config, "hidden_act")
     bias = config.flag("attention_bias")
     net.embedding("gpt_neox.embed_in")
     for layer in net.layers("gpt_neox.layers"):
@@ -207,7 +207,7 @@ def gpt_neox(blueprint: Blueprint, config: Config) -> None:
 
 
 def bloom(blueprint: Blueprint, config: Config) -> None:
-    net = _Decoder(blueprint, config, "", ("n_embed", "hidden_size"))
+    net = _ClassicDecoder(blueprint, config, "", ("n_embed", "hidden_size"))
     net.sizes, net.per_head_arguments = {"num_heads": net.head_count}, ("alibi",)
     if config.get("slow_but_exact") and config.size("pretraining_tp", otherwise=1, least=0) > 1:
         reason = "with it, BLOOM bypasses its own linear layers and their biases"
@@ -222,7 +222,7 @@ def bloom(blueprint: Blueprint, config: Config) -> None:
 
 
 def falcon(blueprint: Blueprint, config: Config) -> None:
-    net = _Decoder(blueprint, config, "activation", ("n_embed", "hidden_size"))
+    net = _ClassicDecoder(blueprint, config, "activation", ("n_embed", "hidden_size"))
     bias, grouped, count = (
         config.flag("bias"),
         config.flag("new_decoder_architecture"),
@@ -251,7 +251,7 @@ def falcon(blueprint: Blueprint, config: Config) -> None:
 
 
 def mpt(blueprint: Blueprint, config: Config) -> None:
-    net = _Decoder(blueprint, config, "")
+    net = _ClassicDecoder(blueprint, config, "")
     net.sizes, net.per_head_arguments = {"n_heads": net.head_count}, ("position_bias",)
     net.embedding("transformer.wte")
     for layer in net.layers("transformer.blocks"):

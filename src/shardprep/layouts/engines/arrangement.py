@@ -10,7 +10,7 @@ from shardprep.geometry.axes import Axes, Axis, Packed, shape_of
 from shardprep.geometry.plan import Item
 from shardprep.layouts.engines.entries import BESIDE, TRANSPOSED, entry_name
 from shardprep.layouts.engines.model import Model, Scalar, Unproved
-from shardprep.layouts.engines.shares import OnlyOn, Stretch, equal_axes, is_vocabulary
+from shardprep.layouts.engines.shares import Interval, OnlyOn, equal_axes, is_vocabulary
 from shardprep.layouts.engines.views import Constant, SideBySide
 from shardprep.layouts.layout import Contents
 from shardprep.tensors.tensor import Tensor
@@ -115,7 +115,7 @@ class Arrangement:
             return [Piece(source, tensor.shape, tensor)]
         if is_vocabulary(self._contents, source) or (model.tables and model.tables in source):
             total = self._padded_rows(rows, self._tp)
-            own, zeros = (Stretch(0, rows, total),), (Stretch(rows, total, total),)
+            own, zeros = (Interval(0, rows, total),), (Interval(rows, total, total),)
         elif weight and weight.added_once and self._tp > 1:
             own, zeros = (OnlyOn(rows, first=True),), (OnlyOn(rows, first=False),)
         else:

@@ -23,7 +23,7 @@ class Equal(Even):
 
 
 @dataclass(frozen=True)
-class Stretch(Axis):
+class Interval(Axis):
     """The indices from `start` to `stop` of an axis of `total`, which is cut equally."""
 
     start: int

@@ -32,7 +32,7 @@ _FOR_THE_PARENT = (signal.SIGINT, signal.SIGTERM)
 _PR_SET_PDEATHSIG, _CUDA_ERROR_NOT_INITIALIZED = 1, 3
 
 
-class _Place(NamedTuple):
+class _RankNumbers(NamedTuple):
     rank: int
     size: int
     local_rank: int
@@ -101,7 +101,7 @@ class ForkedWorld:
             cause = "If nobody killed it, the system ran out of memory: use a larger machine."
         raise ShardprepError(f"Rank {rank} ended with status {status}. {cause}")
 
-    def _start(self, context: Any, place: _Place, function: Any, argument: Any) -> None:
+    def _start(self, context: Any, place: _RankNumbers, function: Any, argument: Any) -> None:
         report, theirs = context.Pipe(duplex=False)
         process = context.Process(target=_run_rank, args=(place, theirs, function, argument))
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _FOR_THE_PARENT)
@@ -133,7 +133,7 @@ def launch(
             running.callback(world.end)
             with socket.create_server(("127.0.0.1", 0)) as listener:
                 for rank, argument in enumerate(ranks):
-                    place = _Place(rank, len(ranks), first + rank, total, backend, listener)
+                    place = _RankNumbers(rank, len(ranks), first + rank, total, backend, listener)
                     world._start(context, place, function, argument)
             first += len(ranks)
         yield worlds
@@ -151,7 +151,7 @@ def _can_fork() -> bool:
     return status == _CUDA_ERROR_NOT_INITIALIZED
 
 
-def _run_rank(place: _Place, report: Connection, function: Any, argument: Any) -> None:
+def _run_rank(place: _RankNumbers, report: Connection, function: Any, argument: Any) -> None:
     for number in _FOR_THE_PARENT:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _FOR_THE_PARENT)
@@ -178,7 +178,7 @@ def _end_with_the_parent() -> None:
     os._exit(1)
 
 
-def _join(place: _Place) -> None:
+def _join(place: _RankNumbers) -> None:
     address, port = place.listener.getsockname()
     loopback = socket.if_nameindex()[0][1]
     os.environ.update(

@@ -16,8 +16,8 @@ from shardprep.checkpoints.weights_file import read_weights
 from shardprep.families.blueprint import Blueprint
 from shardprep.prepare.adapter.keys import sort_keys
 from shardprep.prepare.adapter.merging import merge
-from shardprep.prepare.adapter.model import Model
-from shardprep.prepare.adapter.settings import CONFIG, Settings
+from shardprep.prepare.adapter.model import BaseModel
+from shardprep.prepare.adapter.settings import CONFIG, LoraConfig
 from shardprep.storage.addresses import StrPath, recorded_commit
 from shardprep.storage.files import File
 from shardprep.storage.location import Location, Origin
@@ -36,7 +36,7 @@ class Adapter:
         if not location.has(CONFIG):
             raise _not_an_adapter(location)
         self.config = parse_object(location.read(CONFIG, limits.CONFIG_BYTES), f"{label}/{CONFIG}")
-        self._settings = Settings(label, self.config)
+        self._settings = LoraConfig(label, self.config)
         self._tensors, self.files, is_saved = _read_tensors(location)
         self.checksum = self._checked_contents(is_saved)
 
@@ -63,7 +63,7 @@ class Adapter:
         self, config: dict[str, Any], blueprint: Blueprint, tensors: dict[str, Tensor]
     ) -> tuple[dict[str, Any], Blueprint, dict[str, Tensor]]:
         """The model that peft computes with the adapter loaded and not merged."""
-        model = Model(config, blueprint, dict(tensors))
+        model = BaseModel(config, blueprint, dict(tensors))
         merge(model, sort_keys(self._tensors, self._settings), self._settings)
         return model.config, model.blueprint, model.in_order()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from shardprep.base.errors import some_of
 from shardprep.families.names import Aliases, is_stale_buffer
-from shardprep.prepare.adapter.settings import Settings
+from shardprep.prepare.adapter.settings import LoraConfig
 from shardprep.tensors.tensor import Tensor
 
 _PREFIX = re.compile(r"^(module\.)*base_model\.model\.")
@@ -30,7 +30,7 @@ class Sorted:
     loras: dict[str, dict[str, Tensor]] = field(default_factory=lambda: defaultdict(dict))
 
 
-def sort_keys(tensors: Mapping[str, Tensor], settings: Settings) -> Sorted:
+def sort_keys(tensors: Mapping[str, Tensor], settings: LoraConfig) -> Sorted:
     found = Sorted()
     for key, tensor in _as_saved(tensors, settings):
         if lora := _LORA.fullmatch(key):
@@ -50,7 +50,7 @@ def unwrapped(key: str) -> str:
     return _WRAPPERS.sub("", key)
 
 
-def _as_saved(tensors: Mapping[str, Tensor], settings: Settings) -> Iterator[tuple[str, Tensor]]:
+def _as_saved(tensors: Mapping[str, Tensor], settings: LoraConfig) -> Iterator[tuple[str, Tensor]]:
     """During training, keys also hold the adapter's name, and those of the trainer's wrappers."""
     names = {named[1] for named in map(_NAMED.search, tensors) if named} or {"default"}
     if len(names) > 1 and "default" not in names:

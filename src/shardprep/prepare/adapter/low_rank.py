@@ -9,8 +9,8 @@ from shardprep.base.dtypes import FLOATS
 from shardprep.base.errors import ShardprepError
 from shardprep.geometry.cuts import Shape
 from shardprep.prepare.adapter.keys import unwrapped
-from shardprep.prepare.adapter.model import Model
-from shardprep.prepare.adapter.settings import Settings
+from shardprep.prepare.adapter.model import BaseModel
+from shardprep.prepare.adapter.settings import LoraConfig
 from shardprep.prepare.matching import check_fit, same_values
 from shardprep.tensors.lora import Factors, Sum, WithLora, WithMagnitudes
 from shardprep.tensors.rows import reshaped
@@ -23,23 +23,23 @@ MARKED_TRANSPOSED = ("aria_text", "ergo", "gpt_oss", "openai_privacy_filter")
 Parts = dict[str, Tensor]
 
 
-class Target(NamedTuple):
+class LoraTarget(NamedTuple):
     parameter: str
     is_direct: bool  # by `target_parameters`, and not through its module
 
 
-def target_of(model: Model, key: str, settings: Settings) -> Target:
+def target_of(model: BaseModel, key: str, settings: LoraConfig) -> LoraTarget:
     """A module gets a wrapper for each targeted parameter in turn, so the last is outermost."""
     module = unwrapped(key)
     names = (f"{module}.{n}" for n in model.parameters.get(model.blueprint.bare(f"{module}."), ()))
     targeted = list(filter(settings.targets_parameter, names))
     depth = (len(key) - len(re.sub(r"(\.base_layer)+$", "", key))) // len(".base_layer")
     if depth < len(targeted):
-        return Target(targeted[-1 - depth], True)
-    return Target(f"{key if depth else module}.weight", False)
+        return LoraTarget(targeted[-1 - depth], True)
+    return LoraTarget(f"{key if depth else module}.weight", False)
 
 
-def add_loras(model: Model, loras: dict[str, Parts], settings: Settings) -> None:
+def add_loras(model: BaseModel, loras: dict[str, Parts], settings: LoraConfig) -> None:
     before, plain = dict(model.tensors), dict[str, Factors]()
     for key, parts in loras.items():
         target = target_of(model, key, settings)
@@ -66,7 +66,7 @@ def add_loras(model: Model, loras: dict[str, Parts], settings: Settings) -> None
 
 
 def _factors(
-    model: Model, target: Target, parts: Parts, shape: Shape, settings: Settings
+    model: BaseModel, target: LoraTarget, parts: Parts, shape: Shape, settings: LoraConfig
 ) -> Factors:
     module = target.parameter.removesuffix(".weight")
     rank, scaling = settings.rank_and_scaling(target.parameter if target.is_direct else module)
@@ -95,7 +95,7 @@ def _factors(
     )
 
 
-def _square_is_turned(model: Model, settings: Settings) -> bool:
+def _square_is_turned(model: BaseModel, settings: LoraConfig) -> bool:
     """No shape tells which way a square update lies, and peft has changed its mind twice."""
     is_marked = families.configs_of(model.config)[1].model_type in MARKED_TRANSPOSED
     if settings.version == (0, 19, 0):
@@ -104,7 +104,7 @@ def _square_is_turned(model: Model, settings: Settings) -> bool:
 
 
 def _add_bias(
-    model: Model, module: str, added: Tensor, factors: Factors, settings: Settings
+    model: BaseModel, module: str, added: Tensor, factors: Factors, settings: LoraConfig
 ) -> None:
     key, size = f"{module}.bias", factors.up.rows
     check_fit(f"The adapter's bias for {module}", added, (size,))

@@ -5,8 +5,8 @@ from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.messages import say
 from shardprep.prepare.adapter.keys import Sorted
 from shardprep.prepare.adapter.low_rank import add_loras, target_of
-from shardprep.prepare.adapter.model import Model
-from shardprep.prepare.adapter.settings import Settings
+from shardprep.prepare.adapter.model import BaseModel
+from shardprep.prepare.adapter.settings import LoraConfig
 from shardprep.prepare.adapter.targets import check_complete, drop_untargeted
 from shardprep.prepare.matching import check_fit
 from shardprep.tensors.lora import WithRows
@@ -19,7 +19,7 @@ _SAVE_THEM = (
 )
 
 
-def merge(model: Model, found: Sorted, settings: Settings) -> None:
+def merge(model: BaseModel, found: Sorted, settings: LoraConfig) -> None:
     _check_places(model, found, settings)
     drop_untargeted(model, found, settings)
     check_complete(model, found, settings)
@@ -35,7 +35,7 @@ def merge(model: Model, found: Sorted, settings: Settings) -> None:
     model.untie_if_changed()
 
 
-def _check_places(model: Model, found: Sorted, settings: Settings) -> None:
+def _check_places(model: BaseModel, found: Sorted, settings: LoraConfig) -> None:
     keys = [*found.base, *found.copies, *(f"{module}.weight" for module in found.tokens)]
     keys += [target_of(model, module, settings)[0] for module in found.loras]
     if not (strays := [key for key in keys if not model.matrices(key)]):
@@ -48,7 +48,7 @@ def _check_places(model: Model, found: Sorted, settings: Settings) -> None:
     raise settings.refusal(cause, f"Give --model its base, {settings.base:.200}.")
 
 
-def _vocabulary(model: Model, found: Sorted, settings: Settings) -> int:
+def _vocabulary(model: BaseModel, found: Sorted, settings: LoraConfig) -> int:
     """That of its own embeddings, or else enough for the tokens that it trained."""
     tables, width = model.tables, model.shape(model.blueprint.embedding_weight)[1:]
     for key, tensor in (found.base | found.copies).items():
@@ -58,7 +58,7 @@ def _vocabulary(model: Model, found: Sorted, settings: Settings) -> int:
     return max([model.vocabulary, *(i + 1 for module in trained for i in settings.tokens(module))])
 
 
-def _replace(model: Model, tensors: dict[str, Tensor], ties_hold: bool) -> None:
+def _replace(model: BaseModel, tensors: dict[str, Tensor], ties_hold: bool) -> None:
     new: dict[str, Tensor] = {}
     for key, tensor in tensors.items():
         shape, firsts = model.matrices(key) or ((), {})
@@ -72,7 +72,7 @@ def _replace(model: Model, tensors: dict[str, Tensor], ties_hold: bool) -> None:
     model.tensors |= new
 
 
-def _replace_rows(model: Model, tokens: dict[str, Tensor], settings: Settings) -> None:
+def _replace_rows(model: BaseModel, tokens: dict[str, Tensor], settings: LoraConfig) -> None:
     """The embedding's rows are also those of a tied head, unless that has some of its own."""
     modules = {model.find(f"{module}.weight") or "": module for module in tokens}
     if (embedding := model.blueprint.embedding_weight) in modules:
@@ -91,6 +91,6 @@ def _replace_rows(model: Model, tokens: dict[str, Tensor], settings: Settings) -
         model.tensors[name] = made.setdefault((module, old), rows)
 
 
-def _lacks_rows(settings: Settings, names: list[str], size: int) -> ShardprepError:
+def _lacks_rows(settings: LoraConfig, names: list[str], size: int) -> ShardprepError:
     cause = f"has {size} tokens, but not all the new rows of {some_of(names)}"
     return settings.refusal(cause, _SAVE_THEM)

@@ -15,7 +15,7 @@ from shardprep.tensors.tensor import Tensor
 _TIE = "tie_word_embeddings"
 
 
-class Model:
+class BaseModel:
     def __init__(
         self, config: dict[str, Any], blueprint: Blueprint, tensors: dict[str, Tensor]
     ) -> None:

@@ -32,7 +32,7 @@ _HARMLESS_VALUES = {
 }
 
 
-class Settings:
+class LoraConfig:
     def __init__(self, label: str, values: dict[str, Any]) -> None:
         self.label, self._values = label, values
         if (kind := values.get("peft_type")) != "LORA":

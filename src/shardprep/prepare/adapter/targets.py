@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.messages import say
 from shardprep.prepare.adapter.keys import Sorted, unwrapped
-from shardprep.prepare.adapter.low_rank import Target, target_of
-from shardprep.prepare.adapter.model import Model
-from shardprep.prepare.adapter.settings import CONFIG, Settings
+from shardprep.prepare.adapter.low_rank import LoraTarget, target_of
+from shardprep.prepare.adapter.model import BaseModel
+from shardprep.prepare.adapter.settings import CONFIG, LoraConfig
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")  # of a layer or an expert
 
 
-def drop_untargeted(model: Model, found: Sorted, settings: Settings) -> None:
+def drop_untargeted(model: BaseModel, found: Sorted, settings: LoraConfig) -> None:
     """peft builds its layers from the config, and skips any tensor that they have no place for."""
     targets = {key: target_of(model, key, settings) for key in found.loras}
     left_out = [key for key, target in targets.items() if not _is_targeted(model, target, settings)]
@@ -37,7 +37,7 @@ def drop_untargeted(model: Model, found: Sorted, settings: Settings) -> None:
         )
 
 
-def check_complete(model: Model, found: Sorted, settings: Settings) -> None:
+def check_complete(model: BaseModel, found: Sorted, settings: LoraConfig) -> None:
     """peft would leave such a layer untrained, with a warning at most."""
     if not (found.loras or found.copies or found.tokens):
         raise _lacks(settings, "LoRA factors")
@@ -51,14 +51,14 @@ def check_complete(model: Model, found: Sorted, settings: Settings) -> None:
         raise _lacks(settings, f"modules_to_save copy of {some_of(lacking)}")
 
 
-def _is_targeted(model: Model, target: Target, settings: Settings) -> bool:
+def _is_targeted(model: BaseModel, target: LoraTarget, settings: LoraConfig) -> bool:
     if target.is_direct:
         return settings.targets_parameter(target.parameter)
     is_table = model.find(target.parameter) in model.tables
     return settings.targets_module(target.parameter.removesuffix(".weight"), is_table)
 
 
-def _without_factors(model: Model, found: Sorted, settings: Settings) -> Iterator[str]:
+def _without_factors(model: BaseModel, found: Sorted, settings: LoraConfig) -> Iterator[str]:
     """Patterns go by the names at training time, so each is spelled as the adapter's keys are."""
     bare, weights = model.blueprint.bare, model.blueprint.weights
     held = {bare(t.parameter): t for t in (target_of(model, key, settings) for key in found.loras)}
@@ -75,14 +75,14 @@ def _without_factors(model: Model, found: Sorted, settings: Settings) -> Iterato
         if sibling := alike.get(_INDEX.sub("#", key)):
             target = sibling._replace(parameter=_renumbered(sibling.parameter, key))
         elif _top(key) in prefixes and (not weight or (is_linear and settings.names_modules)):
-            target = Target(prefixes[_top(key)] + key, is_direct=not weight)
+            target = LoraTarget(prefixes[_top(key)] + key, is_direct=not weight)
         else:
             continue
         if _is_targeted(model, target, settings):
             yield target.parameter.removesuffix(".weight")
 
 
-def _without_copies(model: Model, found: Sorted, settings: Settings) -> Iterator[str]:
+def _without_copies(model: BaseModel, found: Sorted, settings: LoraConfig) -> Iterator[str]:
     """In the stacks of layers that the adapter knows: it may have been trained without a tower."""
     bare = model.blueprint.bare
     tops = {_top(bare(unwrapped(key))) for key in (*found.loras, *found.copies)}
@@ -93,7 +93,7 @@ def _without_copies(model: Model, found: Sorted, settings: Settings) -> Iterator
             yield name
 
 
-def _holders(model: Model, key: str) -> list[str]:
+def _holders(model: BaseModel, key: str) -> list[str]:
     return list((model.matrices(key) or ((), {}))[1])
 
 
@@ -106,7 +106,7 @@ def _renumbered(name: str, like: str) -> str:
     return _INDEX.sub(lambda own: next(indices, own[0]), name)
 
 
-def _lacks(settings: Settings, what: str) -> ShardprepError:
+def _lacks(settings: LoraConfig, what: str) -> ShardprepError:
     return settings.refusal(
         f"has no {what}, which its config calls for in this model",
         f"Give --model the base it was trained on, {settings.base:.200}. If this is that model, "

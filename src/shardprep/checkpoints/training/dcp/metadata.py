@@ -33,7 +33,7 @@ _LONG_BINGET = ord("j")
 _SCAN_BYTES = 2**22
 
 
-class Layout(NamedTuple):
+class TensorMetadata(NamedTuple):
     dtype: str | None  # None for one that shardprep does not know
     shape: Shape
     chunks: "array[int]"  # each one's offsets, then its sizes, then 0 so that a scalar's is there
@@ -41,8 +41,8 @@ class Layout(NamedTuple):
 
 @dataclass
 class Metadata:
-    layouts: dict[str, Layout] = field(default_factory=dict)
-    moments: dict[str, Layout] = field(default_factory=dict)  # Adam's, of a few matrices
+    layouts: dict[str, TensorMetadata] = field(default_factory=dict)
+    moments: dict[str, TensorMetadata] = field(default_factory=dict)  # Adam's, of a few matrices
     # For each chunk of a tensor: its count of axes, its offsets, its file's number, start and size.
     places: dict[str, "array[int]"] = field(default_factory=lambda: defaultdict(lambda: array("q")))
     numbers: dict[str, int] = field(default_factory=dict)  # of the files
@@ -53,7 +53,7 @@ class Metadata:
 
 def read_metadata(file: File) -> Metadata:
     first_bytes(file)
-    reader = _Reader(file)
+    reader = _MetadataReader(file)
     match reader.load():
         case Inert("Metadata", state) if "state_dict_metadata" in (fields := _fields(state)):
             paths = fields.get("planner_data")
@@ -62,7 +62,7 @@ def read_metadata(file: File) -> Metadata:
     raise damaged(file.name, f"its pickle is not {reader.expected}")
 
 
-class _Reader(LenientReader):
+class _MetadataReader(LenientReader):
     expected = "the metadata of a distributed checkpoint"
 
     def __init__(self, file: File) -> None:
@@ -92,7 +92,7 @@ class _Reader(LenientReader):
             return
         target.state = self._layout(state) if target.kind == "TensorStorageMetadata" else state
 
-    def _layout(self, state: Any) -> Layout:
+    def _layout(self, state: Any) -> TensorMetadata:
         fields, rows = _fields(state), array("q")
         shape, properties = _shape(fields["size"]), fields["properties"].state
         dtype = properties[0] if isinstance(properties, tuple) else properties["dtype"]
@@ -103,7 +103,9 @@ class _Reader(LenientReader):
             if not len(offsets) == len(sizes) == len(shape):
                 raise ValueError("chunk")
             rows.extend(chain(offsets, sizes, [0]))
-        return Layout(DTYPES.get(dtype.name) if isinstance(dtype, Global) else None, shape, rows)
+        return TensorMetadata(
+            DTYPES.get(dtype.name) if isinstance(dtype, Global) else None, shape, rows
+        )
 
     def _set_items(self, target: Any, pairs: Iterable[tuple[Any, Any]]) -> None:
         others = []
@@ -119,7 +121,7 @@ class _Reader(LenientReader):
         super()._set_items(target, others)
 
     def _add_layout(self, name: Any, layout: Any) -> None:
-        if not (is_name(name) and isinstance(layout, Layout)):
+        if not (is_name(name) and isinstance(layout, TensorMetadata)):
             raise ValueError("tensor")
         if not _MOMENT.search(name):
             self.found.layouts[name] = layout

@@ -19,7 +19,7 @@ _OF_A_RANK = re.compile(
 _PIPELINE, _EXPERTS = re.compile(r"layer_\d+-"), re.compile(r"expp_rank_|(layer_\d+_)?expert_\d")
 
 
-class RankFiles(NamedTuple):
+class StateFiles(NamedTuple):
     """Names, by data-parallel rank."""
 
     model_states: dict[int, str]
@@ -33,7 +33,7 @@ def latest(location: Location) -> str | None:
     return tag if is_inside(tag) else None
 
 
-def rank_files(folder: StepFolder) -> RankFiles:
+def rank_files(folder: StepFolder) -> StateFiles:
     if not (names := list(filter(FILE_NAMES.fullmatch, folder.names()))):
         raise ShardprepError(
             f"{folder.location.label}/latest names the ZeRO checkpoint {folder.path}, which is "
@@ -42,7 +42,7 @@ def rank_files(folder: StepFolder) -> RankFiles:
     for kind, pattern in (("pipeline", _PIPELINE), ("expert", _EXPERTS)):
         if signs := list(filter(pattern.match, names)):
             raise _parallel(folder, kind, f"it holds {signs[0]}")
-    found = RankFiles({}, {})
+    found = StateFiles({}, {})
     for parts in filter(None, map(_OF_A_RANK.fullmatch, names)):
         # Sequence parallelism also numbers an mp_rank, but gives no two files the same rank.
         of_kind = found.model_states if parts[3] == "model" else found.optimizer_states
