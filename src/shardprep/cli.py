@@ -143,7 +143,7 @@ def split(as_json: bool, **options: Any) -> None:
     """
     # Before numpy loads: under our threads, BLAS's own only compete for the cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from shardprep.base.heap import limit_heaps
+    from shardprep.base.workers import limit_heaps
     from shardprep.commands.reports import split_summary
 
     limit_heaps(4)  # or the threads of each part would start new ones

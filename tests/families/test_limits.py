@@ -8,7 +8,7 @@ from packaging.version import Version
 
 import shardprep
 from shardprep import families
-from shardprep.families.configs.versions import FIRST_VERSION
+from shardprep.families.table import FIRST_VERSION
 from support.models import logits_of, plain_model, read_tensors, relative_error, write_checkpoint
 from support.processes import ROOT
 from support.ranks import ROUTES, outputs_of

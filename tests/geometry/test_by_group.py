@@ -1,7 +1,6 @@
 import pytest
 
-from shardprep.geometry.axes import Heads
-from shardprep.geometry.by_group import ByGroup
+from shardprep.geometry.axes import ByGroup, Heads
 
 
 @pytest.mark.parametrize("shared", [0, 3])

@@ -1,12 +1,17 @@
-"""A few threads that take tasks in order, and all stop when one fails or Ctrl-C is pressed."""
+"""The process's threads: workers that fail together, background requests, and their heaps."""
 
 import contextvars
+import ctypes
 import os
 import threading
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import cache
 from typing import Generic, TypeVar
 
 Task = TypeVar("Task")
+_M_ARENA_MAX = -8
+T = TypeVar("T")
 
 
 def thread_count() -> int:
@@ -20,6 +25,8 @@ class Stopped(Exception):
 
 
 class Workers(Generic[Task]):
+    """They take tasks in order, and all stop when one fails or Ctrl-C is pressed."""
+
     def __init__(self, count: int) -> None:
         self._count = count
         self._lock = threading.Lock()
@@ -62,3 +69,43 @@ class Workers(Generic[Task]):
                 thread.join(timeout=2)  # one that waits on the network stops at its next block
         if self._failures:
             raise self._failures[0]
+
+
+def limit_heaps(count: int) -> None:
+    """glibc gives each thread a heap of its own, and each stays as large as it has ever been.
+
+    For a process of our own, before it has threads. Later threads then reuse the same heaps.
+    """
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().mallopt(_M_ARENA_MAX, count)
+
+
+def trim_heaps() -> None:
+    """Give what they hold free back to the system."""
+    if hasattr(_libc(), "malloc_trim"):
+        _libc().malloc_trim(0)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def in_background(request: Callable[[], T]) -> Future[T]:
+    """On a thread that, unlike a pool's, does not keep an interrupted process alive."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(request())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+def interruptibly(request: Callable[[], T]) -> T:
+    """For compiled code, which would not see Ctrl-C until its last retry."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return in_background(request).result() if is_main else request()

@@ -8,8 +8,7 @@ from shardprep.base.errors import ShardprepError, explaining_os_errors, printabl
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.sizes import format_size
 from shardprep.checkpoints.checkpoint import read_config
-from shardprep.encodings.activations import activations_note
-from shardprep.encodings.settings import read_settings
+from shardprep.encodings.settings import activations_note, read_settings
 from shardprep.layouts.layout import Usage
 from shardprep.shards.manifest import Manifest
 from shardprep.shards.parsing import read_manifest

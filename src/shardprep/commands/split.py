@@ -15,10 +15,9 @@ from shardprep.base.sizes import parse_size
 from shardprep.checkpoints.licence import read_licence
 from shardprep.checkpoints.side_files import read_side_files
 from shardprep.checkpoints.with_config import parts_of
-from shardprep.encodings.activations import activations_note
 from shardprep.encodings.encoding import encoding_names
 from shardprep.encodings.quantizing import check_quantize
-from shardprep.encodings.settings import read_settings
+from shardprep.encodings.settings import activations_note, read_settings
 from shardprep.geometry.plan import check_tp, make_plan
 from shardprep.layouts import choose_layout
 from shardprep.prepare.adapter import open_adapters

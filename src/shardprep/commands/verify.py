@@ -19,7 +19,7 @@ from shardprep.shards.verification import bad_files
 from shardprep.storage.addresses import StrPath, recorded_commit
 from shardprep.storage.crc import check_rest
 from shardprep.storage.opening import open_location
-from shardprep.write.comparison import differing
+from shardprep.write.cutting import differing
 
 
 @explaining_os_errors()

@@ -1,15 +1,16 @@
-"""Quantized experts that are stored in another form than their blueprint's: stacked, or not."""
+"""How encodings change a blueprint: experts stacked or not, and channels dealt in whole groups."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from math import gcd, lcm
 
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Along, Encoding, Member, target_of
 from shardprep.families.blueprint import Blueprint, Role, Stack, Weight
 from shardprep.families.forms import Stacked
-from shardprep.geometry.axes import Packed, shape_of
+from shardprep.geometry.axes import Axis, Even, Packed, shape_of
 from shardprep.geometry.cuts import Shape
 from shardprep.tensors.tensor import Tensor
 
@@ -106,3 +107,30 @@ def as_encoded(tensor: Tensor) -> Encoded:
 def float_encoding(dtype: str, shape: Shape, has_suffix: bool) -> Encoding:
     member = Member("codes", ".weight" * has_suffix, dtype, tuple(map(Along, range(len(shape)))))
     return Encoding("float", "float", (member,), shape)
+
+
+def aligned(blueprint: Blueprint, encodings: Mapping[str, Encoding]) -> Blueprint:
+    """All axes of one length get one unit, since a module's weights must be cut alike."""
+    units: dict[int, int] = {}
+    for axes, encoding in {
+        (blueprint.weights[n].axes, e) for n, e in encodings.items() if n in blueprint.weights
+    }:
+        for index, axis in enumerate(axes):
+            pers = [
+                along.per
+                for member in encoding.members
+                for along in member.axes
+                if isinstance(along, Along) and along.axis == index and not along.copied
+            ]
+            for even in _evens(axis):
+                unit = lcm(*(per // gcd(per, even.width) for per in pers))
+                units[even.count] = lcm(units.get(even.count, 1), unit)
+    if set(units.values()) <= {1}:
+        return blueprint
+    return blueprint.with_evens(lambda even: replace(even, unit=units.get(even.count, 1)))
+
+
+def _evens(axis: int | Axis) -> list[Even]:
+    if isinstance(axis, Packed):
+        return [even for segment in axis.segments for even in _evens(segment)]
+    return [axis] if isinstance(axis, Even) else []

@@ -6,9 +6,8 @@ from typing import Any
 from shardprep.base.errors import ShardprepError
 from shardprep.families.blocks.llama_like import LlamaLike
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.configs.config import Config, model_type_of
+from shardprep.families.configs.config import Config, model_type_of, nested
 from shardprep.families.configs.mending import mended_text_config
-from shardprep.families.configs.old_keys import nested
 from shardprep.families.configs.quirks import padding_is_a_token
 from shardprep.families.configs.rotary import Rotary, check_rotary
 from shardprep.families.configs.rules import check_fields, check_model, layers_are_alike

@@ -203,3 +203,46 @@ def _joined(ranges: Ranges) -> Ranges:
         elif stop > start:
             joined.append((start, stop))
     return tuple(joined)
+
+
+@dataclass(frozen=True)
+class BlockedQkv(Axis):
+    """CodeGen's: block after block, each three runs of its heads. Blocks are dealt as groups."""
+
+    heads: Heads
+    width: int
+
+    @property
+    def size(self) -> int:
+        return 3 * self.heads.query * self.width
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        mine, blocks = self.heads.of_rank(rank, tp)
+        each = self.heads.query // self.heads.key_value
+        first, count = mine.start % each, len(mine) // len(blocks)
+        starts = (run * each + first for run in range(3 * blocks.start, 3 * blocks.stop))
+        return tuple((start * self.width, (start + count) * self.width) for start in starts)
+
+
+@dataclass(frozen=True)
+class ByGroup(Axis):
+    """Qwen3-Next's: each group has what its heads share, then `runs` runs of all its heads."""
+
+    heads: Heads
+    shared: int
+    width: int  # of one head in one run
+    runs: int
+
+    @property
+    def size(self) -> int:
+        return self.heads.key_value * self.shared + self.runs * self.heads.query * self.width
+
+    def ranges(self, rank: int, tp: int) -> Ranges:
+        mine, groups = self.heads.of_rank(rank, tp)
+        period, count = self.size // self.heads.key_value, self.heads.query // self.heads.key_value
+        if len(mine) >= count:
+            return ((groups.start * period, groups.stop * period),)
+        base = groups.start * period
+        first = base + self.shared + mine.start % count * self.width
+        starts = (first + run * count * self.width for run in range(self.runs))
+        return (base, base + self.shared), *((at, at + len(mine) * self.width) for at in starts)

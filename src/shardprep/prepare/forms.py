@@ -10,8 +10,7 @@ from shardprep.prepare.matching import check_fit
 from shardprep.storage.files import Extent
 from shardprep.tensors.cast import cast
 from shardprep.tensors.decays import decay_tables
-from shardprep.tensors.regrouped import Regrouped
-from shardprep.tensors.rows import Joined, row_range
+from shardprep.tensors.rows import Joined, Regrouped, row_range
 from shardprep.tensors.tensor import Tensor
 from shardprep.tensors.transposed import Transposed
 

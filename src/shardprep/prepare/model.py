@@ -10,12 +10,12 @@ from typing import Any
 
 from shardprep.base.dtypes import FLOATS, NAMES
 from shardprep.base.errors import ShardprepError, UsageError, some_of
-from shardprep.encodings.alignment import aligned
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Encoding, encoding_names
 from shardprep.encodings.quantizing import QUANTIZERS, quantizable
 from shardprep.encodings.recognition import coded_weights
 from shardprep.encodings.settings import without_settings
+from shardprep.encodings.stacks import aligned
 from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.plan import Item
 from shardprep.layouts.layout import Contents

@@ -24,7 +24,7 @@ from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.recognition import spare_names
 from shardprep.encodings.settings import read_settings
 from shardprep.families.blueprint import Blueprint, Role
-from shardprep.families.configs.generation import GENERATION_FILE, check_generation
+from shardprep.families.configs.rules import GENERATION_FILE, check_generation
 from shardprep.geometry.axes import shape_of
 from shardprep.layouts.layout import ShardLayout
 from shardprep.prepare.adapter import CONFIG as ADAPTER_CONFIG

@@ -33,7 +33,7 @@ from shardprep.shards.manifest import Manifest
 from shardprep.storage.addresses import HUB_ID
 from shardprep.storage.files import File
 from shardprep.storage.hub.failures import explaining_hub_errors, reason_of
-from shardprep.storage.hub.listing import list_files, same_contents
+from shardprep.storage.hub.repository import list_files, same_contents
 from shardprep.storage.hub.retries import (
     giving_up_on_silence,
     is_left_by_the_client,

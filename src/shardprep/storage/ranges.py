@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardprep.storage.background import in_background
+from shardprep.base.workers import in_background
 from shardprep.storage.files import Cursor, File
 
 RANGE_BYTES = 2**22

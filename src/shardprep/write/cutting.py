@@ -1,7 +1,7 @@
 """Reads each tensor once, cuts its blocks for the ranks, and hashes every piece."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from shardprep.base.checksums import block_hash, tensor_checksum
 from shardprep.base.dtypes import WIDTH, Array, raw_bytes
-from shardprep.base.messages import Advance
+from shardprep.base.messages import Advance, byte_progress
 from shardprep.base.workers import Workers, thread_count
 from shardprep.geometry.plan import Plan
+from shardprep.shards.manifest import Manifest
 from shardprep.storage.files import LONGEST_SKIP, Extent
 from shardprep.tensors.tensor import Tensor
 
@@ -139,3 +140,29 @@ def stretches_of(
         stretch = _Stretch(extent, [(index, first)])
     if stretch:
         yield stretch
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Comparison(Sink):
+    def __init__(self, manifest: Manifest, first_only: bool) -> None:
+        self._expected, self._first_only = manifest.checksums, first_only
+        self.hashes = Hashes(manifest.plan)
+        self.different: list[int] = []
+
+    def finished(self, entry: int, block: int, size: int) -> None:
+        is_last = block == self.hashes.blocks_of(entry).stop - 1
+        if is_last and tensor_checksum(self.hashes.of_entry(entry)) != self._expected[entry]:
+            self.different.append(entry)
+            if self._first_only:
+                raise _Enough
+
+
+def differing(manifest: Manifest, tensors: Sequence[Tensor], first_only: bool = False) -> list[str]:
+    """Cuts `tensors` again, writing nothing, and names the entries that have other values."""
+    comparison = _Comparison(manifest, first_only)
+    with suppress(_Enough), byte_progress("Comparing", sum(t.nbytes for t in tensors)) as advance:
+        cut_tensors(manifest.plan, tensors, comparison.hashes, comparison, advance)
+    return [manifest.plan.entries[index].name for index in sorted(comparison.different)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from shardprep.base.dtypes import WIDTH
-from shardprep.base.heap import trim_heaps
+from shardprep.base.workers import trim_heaps
 from shardprep.geometry.plan import Plan
 from shardprep.storage.destination import Write
 from shardprep.write.cutting import Put, Sink

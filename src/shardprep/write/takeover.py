@@ -14,7 +14,7 @@ from shardprep.shards.side_files import is_side_file
 from shardprep.shards.verification import bad_files
 from shardprep.storage.destination import Destination, Editable
 from shardprep.storage.location import Unavailable
-from shardprep.write.comparison import differing
+from shardprep.write.cutting import differing
 from shardprep.write.job import Job
 from shardprep.write.journal import Claim, read_claim
 

@@ -6,8 +6,7 @@ import torch
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
-from shardprep.encodings.activations import activations_note
-from shardprep.encodings.settings import read_settings, without_settings
+from shardprep.encodings.settings import activations_note, read_settings, without_settings
 from shardprep.engines.deepspeed.receiver import Receiver
 from shardprep.engines.deepspeed.slots import check_room, dtypes_of, make_slots
 from shardprep.families.blueprint import Blueprint

@@ -7,6 +7,7 @@ from shardprep.families.blueprint import Attention, Blueprint
 from shardprep.families.configs.config import Config
 from shardprep.geometry.axes import (
     Axis,
+    BlockedQkv,
     Even,
     GroupedQkv,
     GroupSize,
@@ -16,7 +17,6 @@ from shardprep.geometry.axes import (
     Query,
     Size,
 )
-from shardprep.geometry.blocked import BlockedQkv
 
 
 class _ClassicDecoder:

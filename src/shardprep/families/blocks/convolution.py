@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 from shardprep.families.blocks.attention import QK_NORM, GroupedAttention, heads_of
-from shardprep.families.blocks.by_kind import FULL, SLIDING
 from shardprep.families.blocks.feed_forward import Mlp
-from shardprep.families.blocks.llama_like import LlamaLike
+from shardprep.families.blocks.llama_like import FULL, SLIDING, LlamaLike
 from shardprep.families.blocks.mixture import NUMBERED, Mixture, first
 from shardprep.families.blueprint import Attention, Blueprint
-from shardprep.families.configs.config import Config
-from shardprep.families.configs.old_keys import overriding
+from shardprep.families.configs.config import Config, overriding
 from shardprep.geometry.axes import Axis, Even, Heads, Packed, Query
 
 CONV = "conv"

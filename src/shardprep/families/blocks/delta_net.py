@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 from shardprep.families.blocks.attention import NORM_ACROSS_HEADS, heads_of
-from shardprep.families.blocks.by_kind import FULL, LINEAR, ByKind
 from shardprep.families.blocks.convolution import depthwise
 from shardprep.families.blocks.latent import LatentAttention
+from shardprep.families.blocks.llama_like import FULL, LINEAR, ByKind
 from shardprep.families.blueprint import Attention, Blueprint
 from shardprep.families.configs.config import Config
 from shardprep.families.forms import Fused, Renamed, Separate
-from shardprep.geometry.axes import Heads, KeyValue, Packed, Query, shape_of
-from shardprep.geometry.by_group import ByGroup
+from shardprep.geometry.axes import ByGroup, Heads, KeyValue, Packed, Query, shape_of
 
 _GATES = ("forget_gate.f", "g")
 _LOW_RANK = "it makes a narrow input that every head reads"

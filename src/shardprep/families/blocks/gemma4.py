@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
-from shardprep.families.blocks.by_kind import FULL, SLIDING, listed_kind
 from shardprep.families.blocks.feed_forward import Mlp
-from shardprep.families.blocks.llama_like import SANDWICH_NORMS, LlamaLike
-from shardprep.families.blocks.mixture import ROUTER, experts
-from shardprep.families.blocks.stacks import stored_as_held
+from shardprep.families.blocks.llama_like import (
+    FULL,
+    SANDWICH_NORMS,
+    SLIDING,
+    LlamaLike,
+    listed_kind,
+)
+from shardprep.families.blocks.mixture import ROUTER, experts, stored_as_held
 from shardprep.families.blueprint import Attention, Blueprint
-from shardprep.families.configs.config import Config
-from shardprep.families.configs.per_layer import layer_size
+from shardprep.families.configs.config import Config, layer_size
 from shardprep.geometry.axes import GroupSize, Heads, KeyValue, Query
 
 _PER_LAYER = "it is narrow, and each layer's input is normed as a whole"

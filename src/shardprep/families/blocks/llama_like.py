@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from shardprep.families.blocks.attention import GroupedAttention, Switch, is_on
 from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.configs.config import Config
+from shardprep.families.configs.config import OLD_LAYER_KINDS, Config
 
 Block = Callable[[Blueprint, Config, str, int], None]  # takes the layer's name and index
 
@@ -14,6 +14,9 @@ PRE_NORMS = ("input_layernorm", "post_attention_layernorm")
 POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 SANDWICH_NORMS = (*PRE_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
 _MOST_PREDICTIONS = 64
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+KindOf = Callable[[Config, int], str]  # takes a layer's index
 
 
 @dataclass(frozen=True)
@@ -53,3 +56,31 @@ def add_prediction_layers(blueprint: Blueprint, config: Config, layers: int) -> 
         f"layers.{layers + index}." for index in range(min(counted or 1, _MOST_PREDICTIONS))
     )
     blueprint.predictions += ["mtp.", "mtp_", *numbered]
+
+
+@dataclass(frozen=True)
+class ByKind:
+    """A block that differs with the kind of layer."""
+
+    blocks: Mapping[str, Block]
+    unlisted: KindOf | None = None  # where the config has no layer_types
+
+    def __call__(self, blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
+        if self.unlisted and config.get("layer_types") is None:
+            kind = self.unlisted(config, index)
+        else:
+            kind = listed_kind(config, index)
+        if kind not in self.blocks:
+            raise config.wrong("layer_types", f"a list of {' or '.join(self.blocks)}")
+        self.blocks[kind](blueprint, config, layer, index)
+
+
+def listed_kind(config: Config, index: int) -> str:
+    kinds = config.items("layer_types") or ()
+    if index >= len(kinds):
+        raise config.wrong("layer_types", "a list with an entry for each layer")
+    return OLD_LAYER_KINDS.get(str(kinds[index]), str(kinds[index]))
+
+
+def repeating(*kinds: str) -> KindOf:
+    return lambda _, index: kinds[index % len(kinds)]

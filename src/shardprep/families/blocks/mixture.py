@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blueprint import Blueprint, Role, Stack, Weight
 from shardprep.families.configs.config import Config
-from shardprep.geometry.axes import Even, Packed
+from shardprep.families.forms import Stacked
+from shardprep.geometry.axes import Even, Packed, shape_of
 
 ROUTER = "every rank must send a token to the same experts"
 NUMBERED = ("w1", "w3", "w2")
 SELECTION_BIAS = "gate.e_score_correction_bias"
 
 IsDense = Callable[[Config, int], bool]  # takes a layer's index
+GATE_UP, DOWN = ("gate_proj", "up_proj"), ("down_proj",)
 
 
 def experts(
@@ -154,3 +156,39 @@ def llama4_mixture(blueprint: Blueprint, config: Config, layer: str, index: int)
     blueprint.tensor(f"{module}.experts.down_proj", count, inner, hidden)
     blueprint.activation(f"{module}.experts.act_fn", config.get("hidden_act"))
     mlp.add(blueprint, config, f"{module}.shared_expert", inner.count)
+
+
+def stored_stack(
+    blueprint: Blueprint,
+    stored: str,
+    module: str,
+    count: int,
+    matrices: tuple[str, ...],
+    may_be_transposed: bool = False,
+) -> None:
+    """`stored` holds these `matrices` of each of the experts that `module` was given."""
+    names = [f"{module}.{expert}.{name}.weight" for expert in range(count) for name in matrices]
+    names = list(map(blueprint.name, names))
+    rows, columns = shape_of(blueprint.weights[names[0]].axes)
+    shape = (count, len(matrices) * rows, columns)
+    blueprint.forms.append(Stacked(blueprint.name(stored), tuple(names), shape, may_be_transposed))
+
+
+def stored_as_held(
+    blueprint: Blueprint, module: str, count: int, may_be_transposed: bool = False
+) -> None:
+    for name, matrices in (("gate_up_proj", GATE_UP), ("down_proj", DOWN)):
+        stored_stack(blueprint, f"{module}.{name}", module, count, matrices, may_be_transposed)
+
+
+@dataclass(frozen=True)
+class StackedMixture(Mixture):
+    """transformers loads its experts only from stacks, so `merge` must write them as such."""
+
+    may_be_transposed: bool = False  # as Qwen3-VL's are released, and not as they are saved
+
+    def __call__(self, blueprint: Blueprint, config: Config, layer: str, index: int) -> None:
+        super().__call__(blueprint, config, layer, index)
+        if blueprint.name(module := f"{layer}.{self.module}.experts") in blueprint.roles:
+            count = config.size(*config.expert_keys)
+            stored_as_held(blueprint, module, count, self.may_be_transposed)

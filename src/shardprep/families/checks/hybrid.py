@@ -1,9 +1,8 @@
 """Checks that only models with state-space or linear layers need. The table says which."""
 
-from shardprep.families.blocks.by_kind import FULL, LINEAR, SLIDING, listed_kind
+from shardprep.families.blocks.llama_like import FULL, LINEAR, SLIDING, listed_kind
 from shardprep.families.blocks.nemotron_h import LETTERS, layer_kinds, spelled_out
-from shardprep.families.configs.config import OLD_LAYER_KINDS, Config
-from shardprep.families.configs.old_keys import overriding
+from shardprep.families.configs.config import OLD_LAYER_KINDS, Config, overriding
 from shardprep.families.configs.rules import check_routing
 
 # Old keys that nothing here reads, each with the field whose type transformers holds it to.

@@ -1,7 +1,6 @@
 """Checks that only the text models of multimodal ones need. The table says which."""
 
 from shardprep.families.blocks.attention import head_size_of
-from shardprep.families.blocks.by_kind import FULL, SLIDING, listed_kind
 from shardprep.families.blocks.gemma4 import (
     attention_shape,
     gemma4_kind,
@@ -9,8 +8,8 @@ from shardprep.families.blocks.gemma4 import (
     per_layer_width,
     reuses_keys,
 )
-from shardprep.families.configs.config import Config
-from shardprep.families.configs.per_layer import layers_differ_only_in
+from shardprep.families.blocks.llama_like import FULL, SLIDING, listed_kind
+from shardprep.families.configs.config import Config, layers_differ_only_in
 from shardprep.families.configs.rotary import rotary_settings
 
 

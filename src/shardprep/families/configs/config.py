@@ -17,6 +17,8 @@ OLD_LAYER_KINDS = {
 LOADS_AS = {"kimi_k2": "deepseek_v3"}
 _EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")
 _TAKE_NUM_EXPERTS = ("deepseek_v32", "glm_moe_dsa")  # without declaring it
+_ROTARY_KEYS = ("rope_scaling", "rope_theta")
+_PER_LAYER = "per_layer_config"  # the settings in which single layers differ from the whole
 
 
 def model_type_of(values: Mapping[str, Any]) -> Any:
@@ -127,3 +129,45 @@ class Config:
 
     def _spelled(self, key: str) -> str:
         return self._path + self._spellings.get(self._name(key), self._name(key))
+
+
+def overriding(config: Config, old: str, key: str) -> str:
+    """The key that counts, where a config class lets an old spelling override today's."""
+    return old if config.gives(old) else key
+
+
+def nested(config: Config) -> Config:
+    """Qwen2-VL's first configs have no text_config, and its keys at the top level."""
+    inner = config.part("text_config")
+    assert inner
+    keys = {*_ROTARY_KEYS, *(key for key in inner.schema.fields if not config.declares(key))}
+    text = {key: value for key, value in config.given.items() if key in keys}
+    rest = {key: value for key, value in config.given.items() if key not in keys}
+    return Config(rest | {"text_config": text}, config.model_type)
+
+
+def _overrides(config: Config) -> dict[int, dict[str, Any]]:
+    given = config.get(_PER_LAYER)
+    given = {} if given is None else given
+    if not isinstance(given, dict) or not all(
+        str(number).isdecimal() and len(str(number)) < 10 and isinstance(settings, dict)
+        for number, settings in given.items()
+    ):
+        raise config.wrong(_PER_LAYER, "an object of layers' numbers and their settings")
+    return {int(number): settings for number, settings in given.items()}
+
+
+def layer_size(config: Config, index: int, key: str) -> int:
+    size = _overrides(config).get(index, {}).get(key, config.size(key))
+    if type(size) is not int or not 1 <= size < 2**31:
+        raise config.wrong(_PER_LAYER, f"given a whole number from 1 as each {key}")
+    return size
+
+
+def layers_differ_only_in(config: Config, *keys: str) -> None:
+    depth = config.size("num_hidden_layers")
+    for index, settings in _overrides(config).items():
+        if index >= depth or not settings.keys() <= set(keys):
+            raise config.wrong(
+                _PER_LAYER, f"given only {' and '.join(keys)}, for layers below {depth}"
+            )

@@ -1,6 +1,8 @@
 """Values with which transformers can't build or run a model. They are refused before a split."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from shardprep.base.errors import ShardprepError
 from shardprep.families.blueprint import Blueprint
@@ -27,6 +29,7 @@ _LAYER_KINDS = {
     "linear_attention": "linear_num_key_heads",
     "indexed_attention": "index_topk",
 }
+GENERATION_FILE = "generation_config.json"
 
 
 def check_fields(config: Config) -> None:
@@ -133,3 +136,29 @@ def check_routing(config: Config) -> None:
             raise config.wrong("n_group", f"a divisor of the {experts} experts, {most}")
         if config.size("topk_group", least=0) > groups:
             raise config.wrong("topk_group", f"at most n_group, {groups}")
+
+
+def check_generation(config: Mapping[str, Any], own: Mapping[str, Any] | None) -> None:
+    """`own` is the content of generation_config.json."""
+    if own is not None:
+        _check_generation(own, GENERATION_FILE)
+        config = {key: config.get(key) for key in ("max_new_tokens", "cache_implementation")}
+    _check_generation(config, "config.json")
+
+
+def _check_generation(settings: Mapping[str, Any], file: str) -> None:
+    def require(key: str, holds: bool, expected: str) -> None:
+        if settings.get(key) is not None and not holds:
+            raise ShardprepError(
+                f"{file} gives {key} as {settings[key]!r:.60}, and it must be {expected}. {RESTORE}"
+            )
+
+    for key in ("max_new_tokens", "num_beams", "num_return_sequences"):
+        require(key, isinstance(settings.get(key), int | float), "a number")
+    require("max_new_tokens", (settings.get("max_new_tokens") or 0) > 0, "at least 1")
+    beams, sequences = (settings.get(key) or 1 for key in ("num_beams", "num_return_sequences"))
+    samples = beams == 1 and bool(settings.get("do_sample"))
+    require("num_return_sequences", sequences <= beams or samples, "at most num_beams")
+    stopping, cache = settings.get("early_stopping"), settings.get("cache_implementation")
+    require("early_stopping", stopping in (True, False, "never"), "true, false or never")
+    require("cache_implementation", cache in known("caches"), " or ".join(known("caches")))

@@ -9,3 +9,20 @@ from shardprep.families.table.older import OLDER
 
 FAMILIES = DENSE | MIXTURES | LATENT | OLDER | HYBRID
 FAMILIES |= {name: FAMILIES[built_in] for name, built_in in LOADS_AS.items()}
+
+# The first transformers that can run a type's shards, where that is later than 5.17.
+FIRST_VERSION = {
+    "bailing_hybrid": "5.20",
+    "beam": "5.21",
+    "codegen": "5.24",  # before it, the number of blocks in its projection was fixed
+    "exaone": "5.24",
+    "flint": "5.21",
+    "internlm3": "5.23",
+    "iquestcoder": "5.23",
+    "kolibri1": "5.20",
+    "lara_mini": "5.24",
+    "lfm3": "5.23",
+    "longcat_flash": "5.25",  # before it, the experts that return their input had weights
+    "minicpm5_moe": "5.25",
+    "sarvam_mla": "5.24",
+}

@@ -5,23 +5,30 @@ from functools import partial
 
 from shardprep.families.blocks import convolution, delta_net, mamba
 from shardprep.families.blocks.attention import NO_BIAS, QK_NORM, GroupedAttention
-from shardprep.families.blocks.by_kind import FULL, LINEAR, SLIDING, ByKind, repeating
 from shardprep.families.blocks.convolution import CONV, Lfm2, gated_convolution
 from shardprep.families.blocks.gemma4 import GEMMA4
 from shardprep.families.blocks.granite import GRANITE_ALIASES, granite_4_mixture
 from shardprep.families.blocks.latent import LatentAttention
 from shardprep.families.blocks.lightning import lightning_attention
-from shardprep.families.blocks.llama_like import Block, LlamaLike
+from shardprep.families.blocks.llama_like import (
+    FULL,
+    LINEAR,
+    SLIDING,
+    Block,
+    ByKind,
+    LlamaLike,
+    repeating,
+)
 from shardprep.families.blocks.mixture import (
     DEEPSEEK_MIXTURE,
     NUMBERED,
     QWEN_SHARED,
     Mixture,
+    StackedMixture,
     by_step,
     first,
 )
 from shardprep.families.blocks.nemotron_h import nemotron_h
-from shardprep.families.blocks.stacks import StackedMixture
 from shardprep.families.checks import hybrid as checks
 from shardprep.families.checks import multimodal as multimodal_checks
 from shardprep.families.configs import quirks

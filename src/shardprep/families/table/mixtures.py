@@ -15,13 +15,13 @@ from shardprep.families.blocks.mixture import (
     SELECTION_BIAS,
     Mixture,
     Shared,
+    StackedMixture,
     by_interval,
     by_step,
     first,
     gpt_oss_mixture,
     llama4_mixture,
 )
-from shardprep.families.blocks.stacks import StackedMixture
 from shardprep.families.checks.hybrid import multipliers_are_set
 from shardprep.families.configs.quirks import needs, one_of, rotates_whole_heads
 from shardprep.families.configs.rotary import Rotary

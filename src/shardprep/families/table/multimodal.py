@@ -6,9 +6,8 @@ from typing import Literal
 
 from shardprep.families.blocks.attention import QK_NORM, GroupedAttention
 from shardprep.families.blocks.llama_like import LlamaLike
-from shardprep.families.blocks.mixture import by_step
+from shardprep.families.blocks.mixture import StackedMixture, by_step
 from shardprep.families.blocks.mllama import MLLAMA
-from shardprep.families.blocks.stacks import StackedMixture
 from shardprep.families.blocks.step import STEP
 from shardprep.families.blocks.towers import clip, converted, gemma4, llama, qwen
 from shardprep.families.blueprint import Blueprint

@@ -15,7 +15,7 @@ from shardprep.base.messages import say
 from shardprep.families import configs_of, mended
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.schema import recorded_version
-from shardprep.families.configs.versions import FIRST_VERSION
+from shardprep.families.table import FIRST_VERSION
 
 # Through these, a config could name code, a kernel on the Hub or another file for transformers.
 _OUTSIDE = ("auto_map", "configuration_files", "attn_implementation", "experts_implementation")

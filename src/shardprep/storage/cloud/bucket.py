@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import obstore
 from obstore.exceptions import BaseError, GenericError, PreconditionError
 
 from shardprep.base.errors import ShardprepError
+from shardprep.base.workers import in_background, interruptibly
 from shardprep.storage.addresses import StoreUrl
-from shardprep.storage.background import in_background, interruptibly
 from shardprep.storage.cloud.failures import (
     explaining_store_errors,
     is_worth_repeating,
@@ -22,7 +22,9 @@ from shardprep.storage.cloud.failures import (
 from shardprep.storage.cloud.google import Google
 from shardprep.storage.cloud.service import Azure, Service, Store
 from shardprep.storage.destination import Write
+from shardprep.storage.files import identity_of, sampled_ranges
 from shardprep.storage.location import Unavailable
+from shardprep.storage.ranges import RangedFile
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ListResult, ObjectMeta
@@ -36,6 +38,8 @@ _LONGEST_RETRYING = timedelta(seconds=280)  # a request's signature is not renew
 _LONGEST_ABORT = 3  # seconds
 _REPEATS = 4  # of a call that the client does not retry
 _WORTH_A_CALL = 2**16  # bytes
+_CHEAPER_WHOLE = 2**20  # bytes
+_TINY, _PAGE = 2**10, 2**16  # bytes
 
 
 class Version(NamedTuple):
@@ -211,3 +215,38 @@ class Bucket:
     def _call_once(self, request: Callable[[], T], key: str, writing: bool) -> T:
         with explaining_store_errors(self.url_of(key), writing):
             return interruptibly(request)
+
+
+class Object(RangedFile):
+    """One version of it."""
+
+    def __init__(self, bucket: Bucket, key: str, version: Version) -> None:
+        super().__init__(bucket.url_of(key), version.size)
+        self._bucket, self._key, self.version = bucket, key, version
+
+    def fetch(self, start: int, stop: int) -> memoryview:
+        """A tiny range comes from a page that is kept, since its neighbours are often next."""
+        first = start - start % _PAGE
+        if stop - start <= _TINY and stop <= first + _PAGE:
+            return self._page(first)[start - first : stop - first]
+        return self._bucket.read(self._key, self.version, start, stop)
+
+    @lru_cache(maxsize=128)  # noqa: B019 (it keeps few files alive, and they hold nothing open)
+    def _page(self, start: int) -> memoryview:
+        return self._bucket.read(self._key, self.version, start, min(self.size, start + _PAGE))
+
+    def identity(self) -> str:
+        """That of a local copy, so that a split gives the same manifest from either."""
+        ranges = sampled_ranges(self.size)
+        if self.size <= _CHEAPER_WHOLE:
+            whole = self.read(0, self.size)
+            return identity_of(self.size, (whole[start:stop] for start, stop in ranges))
+        replies = [self.fetch_soon(start, stop) for start, stop in ranges]
+        return identity_of(self.size, (reply.result() for reply in replies))
+
+    def stamp(self) -> str:
+        return stamp_of(self.name, self._bucket.version(self._key))
+
+
+def stamp_of(url: str, version: Version | None) -> str:
+    return ascii([url, *(version or ())])

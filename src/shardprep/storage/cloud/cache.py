@@ -14,7 +14,7 @@ from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import byte_progress, say
 from shardprep.base.sizes import format_size
 from shardprep.storage.addresses import StrPath, local_path
-from shardprep.storage.cloud.file import Object
+from shardprep.storage.cloud.bucket import Object
 from shardprep.storage.files import unwritable_cache
 from shardprep.storage.ranges import RANGE_BYTES
 

@@ -7,9 +7,8 @@ from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.base.workers import Workers
 from shardprep.storage.addresses import StoreUrl
-from shardprep.storage.cloud.bucket import Bucket, Version
+from shardprep.storage.cloud.bucket import Bucket, Version, stamp_of
 from shardprep.storage.cloud.cache import cache_entry
-from shardprep.storage.cloud.file import stamp_of
 from shardprep.storage.cloud.prefix import Prefix
 from shardprep.storage.destination import Destination, Write
 from shardprep.storage.location import Location

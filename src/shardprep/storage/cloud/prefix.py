@@ -4,9 +4,8 @@ from pathlib import Path
 
 from shardprep.base.errors import ShardprepError
 from shardprep.storage.addresses import StoreUrl, StrPath
-from shardprep.storage.cloud.bucket import Bucket, Listing, Version
+from shardprep.storage.cloud.bucket import Bucket, Listing, Object, Version
 from shardprep.storage.cloud.cache import cache_entry, copy_once
-from shardprep.storage.cloud.file import Object
 from shardprep.storage.files import File
 from shardprep.storage.local.file import LocalCopy
 from shardprep.storage.location import (

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
 from huggingface_hub import (
     HfApi,
@@ -16,19 +17,20 @@ from huggingface_hub import (
     try_to_load_from_cache,
 )
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.json_files import is_count
 from shardprep.base.messages import say
 from shardprep.storage.addresses import StrPath, local_path
 from shardprep.storage.files import File, damaged, unwritable_cache
 from shardprep.storage.hub.failures import explaining_hub_errors
-from shardprep.storage.hub.listing import list_files, same_contents
 from shardprep.storage.hub.remote_file import RangeIgnored, RemoteFile
 from shardprep.storage.hub.retries import is_left_by_the_client, with_retries
 from shardprep.storage.local.file import LocalCopy, LocalFile
 from shardprep.storage.local.folder import Folder
 from shardprep.storage.location import Location, Origin, Unavailable, is_inside
+from shardprep.storage.stream import as_stream
 
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 # An index or manifest named it.
@@ -239,3 +241,31 @@ def _has_rotted(path: Path) -> bool:
 
 def _files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def list_files(repo: str, revision: str, token: str | bool | None = None) -> dict[str, RepoFile]:
+    """`HfApi.list_repo_tree`, but with a time-out, and no retries of its own."""
+    url = f"{constants.ENDPOINT}/api/models/{repo}/tree/{quote(revision, safe='')}?recursive=true"
+    entries, seen = [], set()
+    while url:
+        seen.add(url)
+        response = get_session().get(
+            url, headers=build_hf_headers(token=token), timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        )
+        hf_raise_for_status(response)
+        page, url = response.json(), response.links.get("next", {}).get("url", "")
+        if not isinstance(page, list) or url in seen:
+            raise ValueError("not a listing")
+        entries += page
+    files = [RepoFile(**e) for e in entries if e["type"] == "file"]  # type: ignore[no-untyped-call]
+    if not all(isinstance(file.path, str) and is_count(file.size) for file in files):
+        raise ValueError("not a listing")
+    return {file.path: file for file in files}
+
+
+def same_contents(file: RepoFile, ours: File) -> bool:
+    if file.size != ours.size:
+        return False
+    git_blob = hashlib.sha1(b"blob %d\0" % file.size, usedforsecurity=False)
+    digest = hashlib.file_digest(as_stream(ours), "sha256" if file.lfs else lambda: git_blob)
+    return digest.hexdigest() == (file.lfs.sha256 if file.lfs else file.blob_id)

@@ -1,6 +1,6 @@
 """CLIP, SigLIP and Pixtral, and the projectors that Gemma 3, Mistral 3 and LLaVA put on them."""
 
-from shardprep.families.blocks.towers.parts import SIZES, gated_mlp, norms, patches, two_layer_mlp
+from shardprep.families.blocks.towers import SIZES, gated_mlp, norms, patches, two_layer_mlp
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config
 from shardprep.families.configs.quirks import heads_divide_hidden_size

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from math import prod
 
-from shardprep.families.blocks.towers.parts import norms, patches, two_layer_mlp
+from shardprep.families.blocks.towers import norms, patches, two_layer_mlp
 from shardprep.families.blueprint import Blueprint
-from shardprep.families.configs.config import Config
-from shardprep.families.configs.old_keys import overriding
+from shardprep.families.configs.config import Config, overriding
 from shardprep.families.forms import InterleavedQkv, Renamed
 
 # From the model's spelling to the checkpoint's, in order.

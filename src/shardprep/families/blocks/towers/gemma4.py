@@ -1,7 +1,7 @@
 """Gemma 4's vision and audio towers. A model may have either, both or none."""
 
 from shardprep.families.blocks.llama_like import SANDWICH_NORMS
-from shardprep.families.blocks.towers.parts import norms
+from shardprep.families.blocks.towers import norms
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config
 from shardprep.families.forms import Renamed

@@ -1,6 +1,6 @@
 """The towers of Llama 3.2 and Llama 4."""
 
-from shardprep.families.blocks.towers.parts import SIZES, norms, patches, two_layer_mlp
+from shardprep.families.blocks.towers import SIZES, norms, patches, two_layer_mlp
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config
 

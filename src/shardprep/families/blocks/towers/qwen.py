@@ -1,6 +1,6 @@
 """The towers of Qwen2-VL and its successors."""
 
-from shardprep.families.blocks.towers.parts import gated_mlp, norms, two_layer_mlp
+from shardprep.families.blocks.towers import gated_mlp, norms, two_layer_mlp
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config
 
