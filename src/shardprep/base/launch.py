@@ -114,8 +114,6 @@ def local_rank() -> int:
 
 def local_size() -> int:
     """How many ranks run on this machine."""
-    launch, given = (
-        find_launch(),
-        os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE"),
-    )
+    launch = find_launch()
+    given = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
     return int(given or (launch.local_size if launch else 1))

@@ -12,7 +12,7 @@ from shardprep.base.file_names import JOURNAL
 from shardprep.base.json_files import parse_object
 from shardprep.checkpoints.training import Saves, find_saves, is_training_file
 from shardprep.checkpoints.weights_file import GGUF_ADVICE, read_weights
-from shardprep.storage.files import File, damaged, too_large
+from shardprep.storage.files import File, check_limit, damaged
 from shardprep.storage.location import Location, is_inside
 from shardprep.tensors.tensor import Tensor
 
@@ -120,8 +120,7 @@ def _read_ordinary(location: Location, names: list[str]) -> Checkpoint:
     with ThreadPoolExecutor(location.parallel_reads) as pool:
         for tensors in pool.map(read_weights, found.files):
             found.tensors.update(tensors)
-            if len(found.tensors) > limits.TENSORS:
-                raise too_large(location.label, "its count of tensors", limits.TENSORS)
+            check_limit(location.label, "count of tensors", len(found.tensors), limits.TENSORS)
     pattern = "*-of-*." + names[0].rpartition(".")[2]
     beside = (name for name in location.names() if "/" not in name)
     found.unindexed = [name for name in beside if fnmatch(name, pattern) and name not in names]
@@ -136,13 +135,11 @@ def _indexed_files(location: Location, index_name: str, may_all_be_gone: bool) -
     weight_map = parse_object(data, where, most_values=limits.INDEX_VALUES).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise damaged(where, "it has no weight_map")
-    if len(weight_map) > limits.TENSORS:
-        raise too_large(where, "its count of tensors", limits.TENSORS)
+    check_limit(where, "count of tensors", len(weight_map), limits.TENSORS)
     if not all(isinstance(name, str) and len(name) < 4096 for name in weight_map.values()):
         raise damaged(where, "its weight_map holds something other than file names")
     names = sorted({name.removeprefix("./") for name in weight_map.values()})
-    if len(names) > limits.WEIGHT_FILES:
-        raise too_large(where, "its count of files", limits.WEIGHT_FILES)
+    check_limit(where, "count of files", len(names), limits.WEIGHT_FILES)
     if outside := [name for name in names if not is_inside(name)]:
         raise ShardprepError(
             f"{where} names {some_of(outside)}, outside its folder. Put the files beside the "

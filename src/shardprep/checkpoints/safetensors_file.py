@@ -8,14 +8,13 @@ from shardprep.base.dtypes import WIDTH
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import is_count, parse_object
 from shardprep.geometry.cuts import Shape, is_shape
-from shardprep.storage.files import File, damaged, too_large, truncated
+from shardprep.storage.files import File, check_limit, damaged, truncated
 from shardprep.tensors.stored import Stored
 from shardprep.tensors.tensor import Tensor
 
 
 def read_safetensors(file: File, header_size: int) -> dict[str, Tensor]:
-    if header_size > limits.HEADER_BYTES:
-        raise too_large(file.name, "its header's size", limits.HEADER_BYTES)
+    check_limit(file.name, "header's size", header_size, limits.HEADER_BYTES)
     header = parse_object(file.read(8, header_size), f"The header of {file.name}")
     header.pop("__metadata__", None)
     end = 8 + header_size

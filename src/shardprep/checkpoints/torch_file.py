@@ -15,7 +15,8 @@ from shardprep.base.errors import ShardprepError, some_of
 from shardprep.checkpoints.torch_pickle import PickleReader, SavedTensor, Storage, is_name
 from shardprep.geometry.cuts import Shape
 from shardprep.storage.crc import bad_crc, member_at
-from shardprep.storage.files import Extent, File, damaged, too_large, truncated
+from shardprep.storage.files import Extent, File, check_limit, damaged, truncated
+from shardprep.storage.stream import FileStream
 from shardprep.tensors.stored import Stored, Strided
 from shardprep.tensors.tensor import Tensor
 from shardprep.tensors.transposed import Transposed
@@ -61,32 +62,18 @@ class TorchFile(NamedTuple):
         return tensor_at(self.file, place if checked else place._replace(crc=0), saved)
 
 
-class _BoundedStream(io.RawIOBase):
-    """A seekable view for zipfile and pickletools, which would read any length a file claims."""
+class _BoundedStream(FileStream):
+    """For zipfile and pickletools, which would read any length a file claims."""
 
     def __init__(self, file: File, what: str, limit: int) -> None:
-        self._file, self._what, self._limit = file, what, limit
-        self._position = self._total = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError("seek before the start")
-        self._position = position
-        return position
+        super().__init__(file)
+        self._what, self._limit, self._total = what, limit, 0
 
     def read(self, size: int = -1) -> bytes:
         left = max(0, self._file.size - self._position)
         size = left if size < 0 else min(size, left)
         self._total += size
-        if self._total > self._limit:
-            raise too_large(self._file.name, f"its {self._what}'s size", self._limit)
+        check_limit(self._file.name, f"{self._what}'s size", self._total, self._limit)
         self._position += size
         return self._file.read(self._position - size, size) if size else b""
 
@@ -154,8 +141,7 @@ def _open_zip(file: File, reader: type[PickleReader], last: dict[bytes, Any]) ->
 
     def content(name: str) -> bytes:
         place = locate(name)
-        if members[name].file_size > limits.PICKLE_BYTES:
-            raise too_large(file.name, "its pickle's size", limits.PICKLE_BYTES)
+        check_limit(file.name, "pickle's size", members[name].file_size, limits.PICKLE_BYTES)
         data = file.read(place.start(file), members[name].file_size)
         if place.crc and zlib.crc32(data) != place.crc:
             raise bad_crc(file.name)
@@ -199,10 +185,8 @@ def tensor_at(file: File, place: Place, saved: SavedTensor) -> Tensor:
     extent = Extent(file, place.anchor, place.anchor + place.header + size)
     # Found on first use, so that over HTTP a zip header arrives in the same range as the data.
     start = cache(lambda: place.start(file))
-    count, member = (
-        size // WIDTH[saved.dtype],
-        member_at(file, place.anchor, start, size, place.crc),
-    )
+    count = size // WIDTH[saved.dtype]
+    member = member_at(file, place.anchor, start, size, place.crc)
     if member and 0 < prod(saved.shape) < count:
         member.is_shared = True
     storage = Stored(saved.dtype, (count,), file, 0, start, extent, member)

@@ -14,7 +14,7 @@ from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
 from shardprep.base.json_files import is_count
 from shardprep.geometry.cuts import Shape, is_shape
-from shardprep.storage.files import damaged, too_large
+from shardprep.storage.files import check_limit, damaged
 
 _ELEMENT_TYPES = {
     "F64": ("DoubleStorage", "float64"),
@@ -95,8 +95,7 @@ class PickleReader:
             raise damaged(self._name, f"its pickle is not {self.expected}") from None
 
     def _check_cost(self) -> None:
-        if self._steps >= limits.PICKLE_STEPS:
-            raise too_large(self._name, "its pickle's length in steps", limits.PICKLE_STEPS)
+        check_limit(self._name, "pickle's length in steps", self._steps + 1, limits.PICKLE_STEPS)
 
     def _step(self, opcode: str, argument: Any) -> None:
         stack = self._stack

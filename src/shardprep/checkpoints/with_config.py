@@ -19,22 +19,15 @@ class WithConfig(Location):
     """The folder's own files win: training may have changed the vocabulary or the context."""
 
     def __init__(self, own: Location, other: Location) -> None:
-        self._own, self._other = own, other
-        self.label, self.origin, self.pinned, self.whole = (
-            own.label,
-            own.origin,
-            own.pinned,
-            own.whole,
-        )
+        self._own, self._other = self.parts = own, other
+        self.label, self.origin = own.label, own.origin
+        self.pinned, self.whole = own.pinned, own.whole
         self.parallel_reads, self.chosen_file = own.parallel_reads, own.chosen_file
         wanted = [n for n in other.names() if n in (_CONFIG, CARD) or is_side_file(n)]
         wanted = [name for name in wanted if name not in SETTINGS_FILES]  # of other weights
         if has_tokenizer(own.names()):  # two are never mixed
             wanted = [name for name in wanted if not is_tokenizer_file(name)]
         self._lent = {name for name in wanted if other.has(name) and not own.has(name)}
-
-    def parts(self) -> list[Location]:
-        return [self._own, self._other]
 
     def names(self) -> list[str]:
         return sorted({*self._own.names(), *self._lent})
@@ -82,4 +75,4 @@ def with_config(location: Location, other: Location) -> Location:
 
 def parts_of(location: Location) -> list[Location]:
     """Those that an output must not overwrite."""
-    return location.parts() if isinstance(location, WithConfig) else [location]
+    return list(location.parts) if isinstance(location, WithConfig) else [location]

@@ -13,6 +13,7 @@ from shardprep.encodings.checked import CheckedScales, checked, is_shuffled, out
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Encoding, Target
 from shardprep.encodings.formats import READERS
+from shardprep.encodings.formats.scaled_bytes import FACTORS, SCALES
 from shardprep.encodings.schemes import SELF_EVIDENT, Declaration, Declared, Scheme
 from shardprep.encodings.settings import Settings, refusal
 from shardprep.encodings.stored import Found, Misfit, OtherKind
@@ -25,8 +26,7 @@ from shardprep.tensors.tensor import Tensor
 
 _CODES = re.compile(r"(?P<stem>.+?)(?P<suffix>\.qweight|\.weight_packed|\.weight|_blocks|)")
 _OTHER_MEMBERS = (
-    *(".weight_scale", ".weight_scale_inv", ".scale", "_scale", "_scale_inv", "_weight_scale"),
-    *(".weight_scale_2", "_weight_scale_2", "_scale_2", ".weight_global_scale", "_scales"),
+    *(*SCALES, *FACTORS, "_scales"),
     *(".scales", ".qzeros", ".g_idx", ".weight_zero_point", ".weight_g_idx"),
 )
 _GROUP_INDICES = (".g_idx", ".weight_g_idx")

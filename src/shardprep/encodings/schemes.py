@@ -226,10 +226,8 @@ def _block(size: str | list[int]) -> Tile:
 
 def _integers(method: str, values: Mapping[str, Any]) -> tuple[Scheme, ...]:
     """GPTQ's or AWQ's. A setting that is missing has the tools' default."""
-    bits, size = (
-        _given(values, ("bits", "w_bit"), 4),
-        _given(values, ("group_size", "q_group_size"), 128),
-    )
+    bits = _given(values, ("bits", "w_bit"), 4)
+    size = _given(values, ("group_size", "q_group_size"), 128)
     symmetric = values.get("sym") if method == "gptq" else values.get("zero_point") is False
     match values.get("meta"):  # GPTQModel's other fallbacks choose zero points, whatever `sym` is
         case {"fallback": {"strategy": strategy}} | {"failsafe": {"strategy": strategy}}:

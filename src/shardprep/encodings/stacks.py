@@ -8,13 +8,11 @@ from math import gcd, lcm
 
 from shardprep.encodings.decoding import Encoded
 from shardprep.encodings.encoding import Along, Encoding, Member, target_of
-from shardprep.families.blueprint import Blueprint, Role, Stack, Weight
+from shardprep.families.blueprint import EXPERT_MATRICES, Blueprint, Role, Stack, Weight
 from shardprep.families.forms import Stacked
 from shardprep.geometry.axes import Axis, Even, Packed, shape_of
 from shardprep.geometry.cuts import Shape
 from shardprep.tensors.tensor import Tensor
-
-_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def is_routed(blueprint: Blueprint, name: str) -> bool:
@@ -79,7 +77,7 @@ def _one_by_one(blueprint: Blueprint, names: Iterable[str]) -> Blueprint:
         if name not in stacks or blueprint.bare(module) not in modules:
             weights[name] = weight
             continue
-        target, halves = target_of(name, weight), _MATRICES[stack]
+        target, halves = target_of(name, weight), EXPERT_MATRICES[stack]
         outputs, inputs = weight.axes[target.output_axis], weight.axes[target.input_axis]
         axes = (outputs.segments[0] if isinstance(outputs, Packed) else outputs, inputs)
         count = target.shape[0] * len(halves)
@@ -91,7 +89,7 @@ def _one_by_one(blueprint: Blueprint, names: Iterable[str]) -> Blueprint:
 
 
 def _can_be_linears(name: str, weight: Weight) -> bool:
-    if len(weight.axes) != 3 or (stack := name.rpartition(".")[2]) not in _MATRICES:
+    if len(weight.axes) != 3 or (stack := name.rpartition(".")[2]) not in EXPERT_MATRICES:
         return False
     return stack == "down_proj" or any(isinstance(axis, Packed) for axis in weight.axes)
 

@@ -31,10 +31,8 @@ class Found(NamedTuple):
     def member(
         self, role: MemberRole, suffix: str, *axes: Along | int, types: Sequence[str]
     ) -> Member:
-        member, (_, dtype, shape) = (
-            Member(role, suffix, self.dtype(suffix), axes),
-            self._entry(suffix),
-        )
+        _, dtype, shape = self._entry(suffix)
+        member = Member(role, suffix, dtype, axes)
         if dtype not in types:
             raise Misfit(suffix, f"is stored as {dtype}, where {' or '.join(types)} is expected")
         if shape != (expected := member.follow(self.target.shape)):

@@ -17,6 +17,8 @@ _ACTIVATION_TENSORS: dict[str, dict[str, Shape]] = {
     "prelu": {"weight": (1,)},
     "xielu": {"alpha_p": (1,), "alpha_n": (1,), "beta": (), "eps": ()},
 }
+# The stacks in which transformers holds experts, with the matrices that each expert has there.
+EXPERT_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Role(Enum):

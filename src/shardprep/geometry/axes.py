@@ -87,10 +87,12 @@ class Even(Axis):
 
 
 @dataclass(frozen=True)
-class Query(Axis):
+class _OfHeads(Axis):
     heads: Heads
-    width: int
+    width: int  # of each
 
+
+class Query(_OfHeads):
     @property
     def size(self) -> int:
         return self.heads.query * self.width
@@ -100,11 +102,7 @@ class Query(Axis):
         return ((mine.start * self.width, mine.stop * self.width),)
 
 
-@dataclass(frozen=True)
-class KeyValue(Axis):
-    heads: Heads
-    width: int
-
+class KeyValue(_OfHeads):
     @property
     def size(self) -> int:
         return self.heads.key_value * self.width
@@ -114,12 +112,8 @@ class KeyValue(Axis):
         return ((mine.start * self.width, mine.stop * self.width),)
 
 
-@dataclass(frozen=True)
-class GroupedQkv(Axis):
+class GroupedQkv(_OfHeads):
     """Group after group, each its query heads, then its key head, then its value head."""
-
-    heads: Heads
-    width: int
 
     @property
     def size(self) -> int:
@@ -205,12 +199,8 @@ def _joined(ranges: Ranges) -> Ranges:
     return tuple(joined)
 
 
-@dataclass(frozen=True)
-class BlockedQkv(Axis):
+class BlockedQkv(_OfHeads):
     """CodeGen's: block after block, each three runs of its heads. Blocks are dealt as groups."""
-
-    heads: Heads
-    width: int
 
     @property
     def size(self) -> int:

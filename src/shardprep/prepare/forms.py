@@ -7,7 +7,7 @@ from shardprep.families.blueprint import Blueprint
 from shardprep.families.forms import Decays, Form, Fused, InterleavedQkv, Renamed, Separate, Stacked
 from shardprep.geometry.cuts import Shape, matrix_shape
 from shardprep.prepare.matching import check_fit
-from shardprep.storage.files import Extent
+from shardprep.storage.files import Extent, start_of
 from shardprep.tensors.cast import cast
 from shardprep.tensors.decays import decay_tables
 from shardprep.tensors.rows import Joined, Regrouped, row_range
@@ -50,9 +50,7 @@ def as_usually_stored(blueprint: Blueprint, described: Mapping[str, Tensor]) -> 
 
 
 def _nowhere(stored: Mapping[str, Tensor]) -> Extent | None:
-    """For a tensor that is computed, since writing goes in the order of the source's bytes."""
-    extent = next((tensor.extent for tensor in stored.values()), None)
-    return extent and extent._replace(stop=extent.start)
+    return start_of(next((tensor.extent for tensor in stored.values()), None))
 
 
 def _sides(

@@ -7,16 +7,15 @@ import numpy as np
 from shardprep.base import limits
 from shardprep.base.dtypes import FLOATS, Array, as_bits
 from shardprep.base.errors import ShardprepError, some_of
-from shardprep.families.blueprint import Blueprint, Weight
+from shardprep.families.blueprint import EXPERT_MATRICES, Blueprint, Weight
 from shardprep.families.names import in_numeric_order, is_stale_buffer
 from shardprep.geometry.axes import Even, shape_of
 from shardprep.geometry.cuts import Shape
+from shardprep.storage.files import start_of
 from shardprep.tensors.cast import cast
 from shardprep.tensors.rows import Joined, row_range
 from shardprep.tensors.tensor import Tensor
 from shardprep.tensors.transposed import Transposed
-
-_EXPERT_MATRICES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 class Described(Tensor):
@@ -62,8 +61,7 @@ def match(blueprint: Blueprint, stored: Mapping[str, Tensor], hint: str) -> dict
                 del unused[key]
         elif 0 in shape_of(weight.axes) and found:  # only transformers itself saves these
             beside = next(reversed(found.values()))
-            nowhere = beside.extent and beside.extent._replace(stop=beside.extent.start)
-            found[name] = Described(beside.dtype, shape_of(weight.axes), nowhere)
+            found[name] = Described(beside.dtype, shape_of(weight.axes), start_of(beside.extent))
     # Either of a tied pair may be the one that was saved.
     for name, source in blueprint.tied.items():
         if name in found:
@@ -131,13 +129,13 @@ def _unstack(name: str, stacked: Tensor, weight: Weight) -> Tensor:
 def _one_by_one(key: str, weight: Weight) -> list[str]:
     """The bare names of a stack's matrices, where each expert is stored as ordinary linears."""
     module, _, stack = key.rpartition(".")
-    if not module.endswith(".experts") or stack not in _EXPERT_MATRICES:
+    if not module.endswith(".experts") or stack not in EXPERT_MATRICES:
         return []
     # gpt-oss weaves gate and up together, where Llama 4 puts one after the other.
     if any(isinstance(axis, Even) and axis.width > 1 for axis in weight.axes):
         return []
     experts = range(min(shape_of(weight.axes)[0], limits.TENSORS))
-    return [f"{module}.{i}.{name}.weight" for i in experts for name in _EXPERT_MATRICES[stack]]
+    return [f"{module}.{i}.{name}.weight" for i in experts for name in EXPERT_MATRICES[stack]]
 
 
 def _stack(matrices: dict[str, Tensor], shape: Shape) -> Tensor:

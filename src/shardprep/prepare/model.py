@@ -65,10 +65,8 @@ class Prepared:
     @property
     def carried_label(self) -> str:
         """For messages."""
-        names, predictions = (
-            self.carried.tensors if self.carried else (),
-            self.blueprint.predictions,
-        )
+        names = self.carried.tensors if self.carried else ()
+        predictions = self.blueprint.predictions
         others = [n for n in names if not self.blueprint.bare(n).startswith(tuple(predictions))]
         kinds = ["the prediction layers"] * (len(others) < len(names))
         kinds += [f"tensors that the model never reads ({some_of(others)})"] * bool(others)

@@ -26,6 +26,11 @@ class Extent(NamedTuple):
     stop: int
 
 
+def start_of(extent: Extent | None) -> Extent | None:
+    """An empty one. Writing follows the source's bytes, so a computed tensor needs a place too."""
+    return extent and extent._replace(stop=extent.start)
+
+
 class Cursor(ABC):
     """Reads forwards, up to `stop`."""
 
@@ -138,11 +143,12 @@ def unwritable_cache(name: str, cache: object, error: OSError, variable: str) ->
     )
 
 
-def too_large(name: str, what: str, limit: int) -> ShardprepError:
-    return ShardprepError(
-        f"{name} is refused: {what} is over the limit of {limit:,}, far above any real model. "
-        "It is probably damaged; download or copy it again."
-    )
+def check_limit(name: str, what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise ShardprepError(
+            f"{name} is refused: its {what} is over the limit of {limit:,}, far above any real "
+            "model. It is probably damaged; download or copy it again."
+        )
 
 
 def lfs_pointer(name: str) -> ShardprepError:

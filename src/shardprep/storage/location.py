@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardprep.base.errors import ShardprepError
-from shardprep.storage.files import LFS_POINTER, File, lfs_pointer, too_large
+from shardprep.storage.files import LFS_POINTER, File, check_limit, lfs_pointer
 
 
 class Unavailable(ShardprepError):
@@ -99,8 +99,7 @@ class Location(ABC):
         return self.file(name)
 
     def read(self, name: str, limit: int) -> bytes:
-        if self.size(name) > limit:
-            raise too_large(f"{self.label}/{name}", "its size", limit)
+        check_limit(f"{self.label}/{name}", "size", self.size(name), limit)
         data = self._contents(name)
         if data.startswith(LFS_POINTER):
             raise lfs_pointer(f"{self.label}/{name}")

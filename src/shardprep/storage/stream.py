@@ -7,7 +7,7 @@ from typing import Any
 from shardprep.storage.files import Cursor, File
 
 
-class _Stream(io.RawIOBase):
+class FileStream(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self._file, self._position, self._stack = file, 0, ExitStack()
         self._cursor: Cursor | None = None
@@ -20,6 +20,8 @@ class _Stream(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start")
         if position != self._position:
             self._position = position
             self._let_go()
@@ -44,4 +46,4 @@ class _Stream(io.RawIOBase):
 
 def as_stream(file: File) -> io.BufferedReader:
     """It holds nothing open after a seek or at the end, so it need not be closed."""
-    return io.BufferedReader(_Stream(file))
+    return io.BufferedReader(FileStream(file))

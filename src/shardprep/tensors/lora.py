@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from shardprep.base.dtypes import Array
+from shardprep.storage.files import start_of
 from shardprep.tensors.floats import scratch, widen
 from shardprep.tensors.rows import row_range
 from shardprep.tensors.tensor import Tensor
@@ -128,8 +129,7 @@ class Sum(Tensor):
     """A vector that is a weighted sum of others. With none, it is zeros."""
 
     def __init__(self, size: int, near: Tensor, *terms: tuple[Tensor, float]) -> None:
-        nowhere = near.extent and near.extent._replace(stop=near.extent.start)
-        super().__init__("F32", (size,), nowhere)
+        super().__init__("F32", (size,), start_of(near.extent))
         self._terms = terms
 
     def blocks(self, first: int = 0) -> Iterator[Array]:

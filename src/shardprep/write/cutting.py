@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from shardprep.geometry.plan import Plan
 from shardprep.shards.manifest import Manifest
 from shardprep.storage.files import LONGEST_SKIP, Extent
 from shardprep.tensors.tensor import Tensor
+from shardprep.tensors.transposed import SPILL_FOLDER
 
 # For one entry: a function from rank, byte offset in the rank's share and data, to nothing.
 Put = Callable[[int, int, memoryview], None]
@@ -67,6 +69,7 @@ def cut_tensors(
     sink: Sink,
     advance: Advance,
     order: Sequence[int] | None = None,
+    spill_folder: Path | None = None,
 ) -> None:
     """In `order`, or else as the source lies. The blocks that `hashes` has as done are skipped."""
     starts, left = [], 0
@@ -107,7 +110,11 @@ def cut_tensors(
             sink.abandon(error)
             raise
 
-    workers.run(copy_stretch, stretches_of(tensors, starts, keep_order=order is not None))
+    token = SPILL_FOLDER.set(spill_folder)
+    try:
+        workers.run(copy_stretch, stretches_of(tensors, starts, keep_order=order is not None))
+    finally:
+        SPILL_FOLDER.reset(token)
 
 
 def stretches_of(

@@ -10,7 +10,6 @@ from shardprep.shards.checks import hash_share, piece_bounds, record_of
 from shardprep.shards.manifest import FileRecord, Receipt
 from shardprep.storage.destination import Draft, Editable
 from shardprep.tensors.tensor import Tensor
-from shardprep.tensors.transposed import SPILL_FOLDER
 from shardprep.write.cutting import Hashes, Put, Sink, cut_tensors
 from shardprep.write.job import Job
 from shardprep.write.journal import PartJournal
@@ -55,11 +54,10 @@ class _PartWriter(Sink):
     def fill(self, tensors: Sequence[Tensor], advance: Advance) -> None:
         flusher = threading.Thread(target=self._flush_until_done, daemon=True)
         flusher.start()
-        spill = SPILL_FOLDER.set(self._destination.spill_folder)
+        spill = self._destination.spill_folder
         try:
-            cut_tensors(self._plan, tensors, self.hashes, self, advance)
+            cut_tensors(self._plan, tensors, self.hashes, self, advance, spill_folder=spill)
         finally:
-            SPILL_FOLDER.reset(spill)
             with self._changed:
                 self._writing = False
                 self._changed.notify_all()

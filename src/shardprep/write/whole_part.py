@@ -17,7 +17,6 @@ from shardprep.layouts.layout import PartFile
 from shardprep.shards.checks import record_of
 from shardprep.shards.manifest import FileRecord, Receipt
 from shardprep.storage.destination import Destination, UploadBroke, Write
-from shardprep.tensors.transposed import SPILL_FOLDER
 from shardprep.write.cutting import Hashes, cut_tensors
 from shardprep.write.in_order import InOrder
 from shardprep.write.job import Job
@@ -107,12 +106,9 @@ def _send(
         source.read_ahead()
     for file, write in zip(files, writes, strict=True):
         write(file.header)
-    hashes, spill = Hashes(plan), SPILL_FOLDER.set(destination.spill_folder)
-    try:
-        tensors = job.tensors[entries.start : entries.stop]
-        cut_tensors(plan, tensors, hashes, InOrder(plan, order, writes), advance, order)
-    finally:
-        SPILL_FOLDER.reset(spill)
+    hashes, sink = Hashes(plan), InOrder(plan, order, writes)
+    tensors = job.tensors[entries.start : entries.stop]
+    cut_tensors(plan, tensors, hashes, sink, advance, order, destination.spill_folder)
     records = {}
     for rank, (file, write) in enumerate(zip(files, writes, strict=True)):
         ending, checksum = file.ending(hashes.table[:, rank])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from shardprep.base.errors import ShardprepError
-from shardprep.storage.files import File, too_large
+from shardprep.storage.files import File, check_limit
 from shardprep.storage.location import Location
 from shardprep.tensors.tensor import Tensor
 
@@ -46,8 +46,7 @@ class StepFolder(NamedTuple):
         return self.location.file(self._inside(name))
 
     def local_file(self, name: str, limit: int) -> File:
-        if self.location.size(self._inside(name)) > limit:
-            raise too_large(f"{self.label}/{name}", "its size", limit)
+        check_limit(f"{self.label}/{name}", "size", self.location.size(self._inside(name)), limit)
         return self.location.local_file(self._inside(name))
 
     def each(self, read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:

@@ -18,24 +18,24 @@ _KINDS: dict[str, tuple[str, Kind]] = {
 }
 _EXPONENTS = ("U8", "F8_E8M0")
 _SCALE_TYPES = (*FLOATS, *_EXPONENTS, "F8_E4M3")
-_SCALES = (".weight_scale", ".weight_scale_inv", ".scale", "_scale", "_scale_inv", "_weight_scale")
-_FACTORS = (".weight_scale_2", "_weight_scale_2", "_scale_2", ".weight_global_scale")
+SCALES = (".weight_scale", ".weight_scale_inv", ".scale", "_scale", "_scale_inv", "_weight_scale")
+FACTORS = (".weight_scale_2", "_weight_scale_2", "_scale_2", ".weight_global_scale")
 
 
 def read_scaled_bytes(found: Found) -> Encoding | None:
     if (suffix := found.first(".weight_packed", ".weight", "")) is None:
         return None
     target, dtype = found.target, found.dtype(suffix)
-    if (scale := found.first(*_SCALES)) is None:
+    if (scale := found.first(*SCALES)) is None:
         raise Misfit(suffix, f"is stored as {dtype}, and its scales are missing")
-    axes, factor = list(map(Along, range(len(target.shape)))), found.first(*_FACTORS)
+    axes, factor = list(map(Along, range(len(target.shape)))), found.first(*FACTORS)
     kind: Kind
     is_halved = dtype == "I8" and found.shape(suffix) != target.shape
     if dtype == "U8" or (is_halved and found.dtype(scale) in _EXPONENTS):
         axes[target.input_axis], kind = Along(target.input_axis, 2), "e2m1"
         name = "MXFP4" if found.dtype(scale) in _EXPONENTS else "NVFP4"
         if name == "NVFP4" and not factor:
-            raise Misfit(_FACTORS[-1 if suffix == ".weight_packed" else 0], "is missing")
+            raise Misfit(FACTORS[-1 if suffix == ".weight_packed" else 0], "is missing")
     elif dtype in _KINDS:
         name, kind = _KINDS[dtype]
     else:

@@ -223,11 +223,9 @@ def bloom(blueprint: Blueprint, config: Config) -> None:
 
 def falcon(blueprint: Blueprint, config: Config) -> None:
     net = _ClassicDecoder(blueprint, config, "activation", ("n_embed", "hidden_size"))
-    bias, grouped, count = (
-        config.flag("bias"),
-        config.flag("new_decoder_architecture"),
-        net.heads.query,
-    )
+    bias = config.flag("bias")
+    grouped = config.flag("new_decoder_architecture")
+    count = net.heads.query
     if grouped:
         net.heads = config.heads(count, config.size("num_kv_heads", otherwise=count))
     elif config.flag("multi_query"):

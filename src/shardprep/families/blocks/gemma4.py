@@ -107,10 +107,8 @@ def _mixture(blueprint: Blueprint, config: Config, layer: str) -> None:
 class _Gemma4(LlamaLike):
     def __call__(self, blueprint: Blueprint, config: Config, body: str = "model") -> None:
         if width := per_layer_width(config):
-            total, projection = (
-                width * config.size("num_hidden_layers"),
-                "per_layer_model_projection",
-            )
+            total = width * config.size("num_hidden_layers")
+            projection = "per_layer_model_projection"
             vocabulary = config.size("vocab_size_per_layer_input")
             blueprint.embedding(f"{body}.embed_tokens_per_layer", vocabulary, total)
             blueprint.linear(f"{body}.{projection}", total, config.size("hidden_size"))

@@ -69,10 +69,8 @@ def unless_shared(config: Config, index: int) -> bool:
     if config.get("indexer_types") is not None:
         key, is_shared = "indexer_types", config.of_layer("indexer_types", index) == "shared"
     elif pattern is None:
-        key, offset = (
-            "index_skip_topk_offset",
-            config.size("index_skip_topk_offset", otherwise=2, least=0),
-        )
+        key = "index_skip_topk_offset"
+        offset = config.size(key, otherwise=2, least=0)
         every = config.size("index_topk_freq", otherwise=1, least=0) or 1
         is_shared = max(index - offset + 1, 0) % every != 0
     elif isinstance(pattern, str):
@@ -80,10 +78,8 @@ def unless_shared(config: Config, index: int) -> bool:
             raise config.wrong("index_topk_pattern", "an F or an S for each layer")
         key, is_shared = "index_topk_pattern", pattern[index] == "S"
     else:
-        key, is_shared = (
-            "index_topk_pattern",
-            config.of_layer("index_topk_pattern", index) == "shared",
-        )
+        key = "index_topk_pattern"
+        is_shared = config.of_layer(key, index) == "shared"
     if is_shared and not index:
         raise config.wrong(key, "such that the first layer has its own indexer")
     return not is_shared

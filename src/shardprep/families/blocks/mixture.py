@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardprep.families.blocks.feed_forward import Mlp
-from shardprep.families.blueprint import Blueprint, Role, Stack, Weight
+from shardprep.families.blueprint import EXPERT_MATRICES, Blueprint, Role, Stack, Weight
 from shardprep.families.configs.config import Config
 from shardprep.families.forms import Stacked
 from shardprep.geometry.axes import Even, Packed, shape_of
@@ -14,7 +14,7 @@ NUMBERED = ("w1", "w3", "w2")
 SELECTION_BIAS = "gate.e_score_correction_bias"
 
 IsDense = Callable[[Config, int], bool]  # takes a layer's index
-GATE_UP, DOWN = ("gate_proj", "up_proj"), ("down_proj",)
+GATE_UP, DOWN = EXPERT_MATRICES.values()
 
 
 def experts(
@@ -177,7 +177,7 @@ def stored_stack(
 def stored_as_held(
     blueprint: Blueprint, module: str, count: int, may_be_transposed: bool = False
 ) -> None:
-    for name, matrices in (("gate_up_proj", GATE_UP), ("down_proj", DOWN)):
+    for name, matrices in EXPERT_MATRICES.items():
         stored_stack(blueprint, f"{module}.{name}", module, count, matrices, may_be_transposed)
 
 

@@ -64,10 +64,8 @@ class Arrangement:
         }
 
     def add_scalar(self, key: str, scalar: Scalar) -> None:
-        beside, dtype = (
-            next(iter(self._contents.tensors.values())),
-            scalar.dtype or self._contents.dtype,
-        )
+        beside = next(iter(self._contents.tensors.values()))
+        dtype = scalar.dtype or self._contents.dtype
         constant = Constant(scalar.value, dtype, scalar.shape, beside)
         self.pieces[self._renamed(key)] = [Piece("", scalar.shape, constant)]
 

@@ -6,20 +6,15 @@ import numpy as np
 
 from shardprep.base.dtypes import NUMPY, Array, as_bits
 from shardprep.geometry.cuts import Shape
-from shardprep.storage.files import Extent
+from shardprep.storage.files import start_of
 from shardprep.tensors.tensor import RowReader, Tensor
-
-
-def _nowhere(beside: Tensor | None) -> Extent | None:
-    extent = beside.extent if beside else None
-    return extent and extent._replace(stop=extent.start)
 
 
 class Constant(Tensor):
     def __init__(
         self, value: float, dtype: str, shape: Shape, beside: Tensor | None = None
     ) -> None:
-        super().__init__(dtype, shape, _nowhere(beside))
+        super().__init__(dtype, shape, start_of(beside.extent) if beside else None)
         self._value = value
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
@@ -32,7 +27,7 @@ class GroupsInOrder(Tensor):
     """GPTQ's `g_idx` without act-order."""
 
     def __init__(self, dtype: str, inputs: int, group_size: int, beside: Tensor) -> None:
-        super().__init__(dtype, (inputs,), _nowhere(beside))
+        super().__init__(dtype, (inputs,), start_of(beside.extent))
         self._group_size = group_size
 
     def blocks(self, first: int = 0) -> Iterator[Array]:

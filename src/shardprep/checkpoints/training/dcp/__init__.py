@@ -14,7 +14,7 @@ from shardprep.checkpoints.training.dcp.metadata import MOST_BYTES, Metadata, re
 from shardprep.checkpoints.training.dcp.steps import check_steps
 from shardprep.checkpoints.training.format import StepFolder, Trained, TrainingFormat
 from shardprep.checkpoints.weights_file import first_bytes
-from shardprep.storage.files import File, damaged, too_large
+from shardprep.storage.files import File, check_limit, damaged
 from shardprep.tensors.tensor import Tensor
 
 _METADATA = ".metadata"
@@ -56,8 +56,7 @@ def _no_metadata(folder: StepFolder) -> ShardprepError:
 def _data_files(folder: StepFolder, index: File, metadata: Metadata) -> list[File]:
     if not metadata.numbers:
         raise damaged(index.name, "it names no files")
-    if len(metadata.numbers) > limits.WEIGHT_FILES:
-        raise too_large(index.name, "its count of files", limits.WEIGHT_FILES)
+    check_limit(index.name, "count of files", len(metadata.numbers), limits.WEIGHT_FILES)
     if missing := [name for name in metadata.numbers if not folder.has(name)]:
         raise ShardprepError(
             f"The distributed checkpoint {folder.label} lacks {some_of(missing)}. Copy every "

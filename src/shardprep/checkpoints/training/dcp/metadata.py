@@ -21,7 +21,7 @@ from shardprep.checkpoints.torch_pickle import DTYPES, Global, is_name
 from shardprep.checkpoints.training.objects import Inert, LenientReader
 from shardprep.checkpoints.weights_file import first_bytes
 from shardprep.geometry.cuts import Shape, is_shape
-from shardprep.storage.files import File, damaged, too_large
+from shardprep.storage.files import File, check_limit, damaged
 
 MOST_BYTES = 256_000_000
 MOST_CHUNKS = 2_000_000
@@ -74,12 +74,15 @@ class _MetadataReader(LenientReader):
     def _check_cost(self) -> None:
         if not self._steps % 50_000:
             objects = sys.getallocatedblocks() - self._objects_before
-            if objects + len(self._stack) + len(self._marks) > MOST_OBJECTS:
-                raise too_large(self._name, "its count of objects", MOST_OBJECTS)
+            check_limit(
+                self._name,
+                "count of objects",
+                objects + len(self._stack) + len(self._marks),
+                MOST_OBJECTS,
+            )
 
     def _check_chunks(self, count: int) -> None:
-        if count > MOST_CHUNKS:
-            raise too_large(self._name, "its count of chunks", MOST_CHUNKS)
+        check_limit(self._name, "count of chunks", count, MOST_CHUNKS)
 
     def _remember(self, index: int | None, value: Any) -> None:
         index = self._remembered if index is None else index
@@ -127,8 +130,7 @@ class _MetadataReader(LenientReader):
             self.found.layouts[name] = layout
         elif len(self.found.moments) < _SAMPLED_MOMENTS and len(layout.shape) == 2:
             self.found.moments[name] = layout
-        if len(self.found.layouts) > limits.TENSORS:
-            raise too_large(self._name, "its count of tensors", limits.TENSORS)
+        check_limit(self._name, "count of tensors", len(self.found.layouts), limits.TENSORS)
 
     def _add_place(self, index: dict[str, Any], info: dict[str, Any]) -> None:
         found, path, start, size = self.found, info["relative_path"], info["offset"], info["length"]
@@ -166,6 +168,5 @@ def _fetched(file: File) -> set[int]:
         at = np.flatnonzero(data[:-4] == _LONG_BINGET)
         found = np.stack([data[at + byte] for byte in range(1, 5)], 1).view("<u4")
         indices.update(np.unique(found[found < file.size]).tolist())
-        if len(indices) > MOST_OBJECTS:
-            raise too_large(file.name, "its count of objects", MOST_OBJECTS)
+        check_limit(file.name, "count of objects", len(indices), MOST_OBJECTS)
     return indices

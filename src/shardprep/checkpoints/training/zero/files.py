@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.json_files import as_plain_utf8
 from shardprep.checkpoints.training.format import MOST_RANKS, StepFolder
-from shardprep.storage.files import too_large
+from shardprep.storage.files import check_limit
 from shardprep.storage.location import Location, is_inside
 
 FILE_NAMES = re.compile(r".*(mp_rank_\d+_(model|optim)|layer_\d+.*-model)_states\.pt")
@@ -66,8 +66,7 @@ def check_name(path: str, saved_as: str) -> None:
 
 def in_rank_order(folder: StepFolder, names: Mapping[int, str], world: int) -> list[str]:
     """Exactly one for each rank."""
-    if world > MOST_RANKS:
-        raise too_large(folder.label, "its count of ranks", MOST_RANKS)
+    check_limit(folder.label, "count of ranks", world, MOST_RANKS)
     sample = next(iter(names.values()))
     absent = (rank for rank in range(world) if rank not in names)
     if lacking := [re.sub(r"(?<=pp_rank_)\d+", str(rank), sample) for rank in absent]:

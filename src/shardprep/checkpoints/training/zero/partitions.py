@@ -13,7 +13,7 @@ from shardprep.checkpoints.torch_file import Place, TorchFile, is_row_major, siz
 from shardprep.checkpoints.torch_pickle import SavedTensor
 from shardprep.geometry.cuts import Shape
 from shardprep.storage.crc import member_at
-from shardprep.storage.files import Extent, damaged
+from shardprep.storage.files import Extent, damaged, start_of
 from shardprep.tensors.stored import Scattered, Stored
 
 
@@ -67,7 +67,7 @@ def across_ranks(
     first, *more = [*islice(pieces(skipped, skipped + prod(shape)), 2)] or [ranks[0].vector(index)]
     # One that lies in several files gets a thread to itself, whatever lies beside it in the first.
     is_whole = not more and first.rows == prod(shape)
-    extent = first.extent if is_whole else first.extent._replace(stop=first.extent.start)
+    extent = first.extent if is_whole else start_of(first.extent)
     return Scattered(first.dtype, shape, extent, pieces, skipped)
 
 

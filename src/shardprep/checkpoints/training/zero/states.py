@@ -12,7 +12,7 @@ from shardprep.checkpoints.training.zero.files import check_name
 from shardprep.checkpoints.training.zero.partitions import RankVectors
 from shardprep.checkpoints.weights_file import first_bytes
 from shardprep.geometry.cuts import Shape, is_shape
-from shardprep.storage.files import File, damaged, too_large
+from shardprep.storage.files import File, check_limit, damaged
 
 Shapes = dict[str, Shape]
 
@@ -48,8 +48,7 @@ def read_masters(file: File) -> Masters:
     counts = counts if isinstance(counts, list) else [counts]
     if not (counts and all(map(is_count, counts)) and min(counts) == max(counts) > 0):
         raise not_deepspeeds(file)
-    if len(groups) > limits.TENSORS:
-        raise too_large(file.name, "its count of tensors", limits.TENSORS)
+    check_limit(file.name, "count of tensors", len(groups), limits.TENSORS)
     steps, rate = _progress(saved, inner, state.get("base_optimizer_state_step"))
     paddings = state.get("param_alignment_paddings")
     vectors = RankVectors(saved, groups, are_groups=True)
@@ -76,8 +75,7 @@ def trained_shapes(model: TorchFile) -> list[Shapes]:
     groups = model.state.get("param_shapes")
     if not (isinstance(groups, list) and all(isinstance(group, dict) for group in groups)):
         raise not_deepspeeds(model.file)
-    if sum(map(len, groups)) > limits.TENSORS:
-        raise too_large(model.file.name, "its count of tensors", limits.TENSORS)
+    check_limit(model.file.name, "count of tensors", sum(map(len, groups)), limits.TENSORS)
     return [_shapes(model, group) for group in groups]
 
 
