@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from shardprep.families.blocks.attention import QK_NORM, GroupedAttention, heads_of
-from shardprep.families.blocks.feed_forward import Mlp
-from shardprep.families.blocks.llama_like import FULL, SLIDING, LlamaLike
+from shardprep.families.blocks.llama_like import FULL, SLIDING, LlamaLike, Mlp
 from shardprep.families.blocks.mixture import NUMBERED, Mixture, first
 from shardprep.families.blueprint import Attention, Blueprint
 from shardprep.families.configs.config import Config, overriding

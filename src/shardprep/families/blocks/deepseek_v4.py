@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.latent import INDEXER, LATENT
-from shardprep.families.blocks.llama_like import add_prediction_layers
+from shardprep.families.blocks.llama_like import Mlp, add_prediction_layers
 from shardprep.families.blocks.mixture import NUMBERED, Mixture, Shared
 from shardprep.families.blueprint import Attention, Blueprint, Weight
 from shardprep.families.configs.config import Config

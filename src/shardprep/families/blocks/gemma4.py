@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.llama_like import (
     FULL,
     SANDWICH_NORMS,
     SLIDING,
     LlamaLike,
+    Mlp,
     listed_kind,
 )
 from shardprep.families.blocks.mixture import ROUTER, experts, stored_as_held

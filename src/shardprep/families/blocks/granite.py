@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from shardprep.families.blocks.feed_forward import Mlp
-from shardprep.families.blocks.llama_like import Block
+from shardprep.families.blocks.llama_like import Block, Mlp
 from shardprep.families.blocks.mixture import DOWN, GATE_UP, ROUTER, experts, stored_stack
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config

@@ -1,8 +1,7 @@
 """LongCat-Flash: each layer has two attentions and two MLPs, and a mixture that bypasses them."""
 
-from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.latent import LatentAttention
-from shardprep.families.blocks.llama_like import PRE_NORMS, add_prediction_layers
+from shardprep.families.blocks.llama_like import PRE_NORMS, Mlp, add_prediction_layers
 from shardprep.families.blocks.mixture import ROUTER, experts
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config

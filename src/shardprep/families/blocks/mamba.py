@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardprep.families.blocks.attention import NO_BIAS, GroupedAttention
 from shardprep.families.blocks.convolution import depthwise, independent_channels
-from shardprep.families.blocks.feed_forward import Mlp
+from shardprep.families.blocks.llama_like import Mlp
 from shardprep.families.blueprint import Attention, Blueprint, Role
 from shardprep.families.configs.config import Config
 from shardprep.geometry.axes import Heads, KeyValue, Packed, Query

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardprep.families.blocks.feed_forward import Mlp
+from shardprep.families.blocks.llama_like import Mlp
 from shardprep.families.blueprint import EXPERT_MATRICES, Blueprint, Role, Stack, Weight
 from shardprep.families.configs.config import Config
 from shardprep.families.forms import Stacked

@@ -1,8 +1,7 @@
 """Nemotron-H and Nemotron 3. Each layer is one norm and one mixer, of any of four kinds."""
 
 from shardprep.families.blocks.attention import NO_BIAS
-from shardprep.families.blocks.feed_forward import Mlp
-from shardprep.families.blocks.llama_like import FULL, LINEAR, listed_kind
+from shardprep.families.blocks.llama_like import FULL, LINEAR, Mlp, listed_kind
 from shardprep.families.blocks.mamba import Mamba2, mamba_heads
 from shardprep.families.blocks.mixture import ROUTER, SELECTION_BIAS, experts
 from shardprep.families.blueprint import Blueprint

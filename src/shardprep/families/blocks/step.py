@@ -1,8 +1,7 @@
 """Step 3.5, the text model of Step 3.7. Its sliding layers have more query heads."""
 
 from shardprep.families.blocks.attention import QK_NORM
-from shardprep.families.blocks.feed_forward import Mlp
-from shardprep.families.blocks.llama_like import SLIDING, LlamaLike, listed_kind
+from shardprep.families.blocks.llama_like import SLIDING, LlamaLike, Mlp, listed_kind
 from shardprep.families.blocks.mixture import ROUTER, SELECTION_BIAS, experts, stored_stack
 from shardprep.families.blueprint import Blueprint
 from shardprep.families.configs.config import Config, layer_size

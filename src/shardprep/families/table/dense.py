@@ -10,8 +10,14 @@ from shardprep.families.blocks.attention import (
     QK_NORM_NO_BIAS,
     GroupedAttention,
 )
-from shardprep.families.blocks.feed_forward import FUSED_MLP, Mlp
-from shardprep.families.blocks.llama_like import POST_NORMS, PRE_NORMS, SANDWICH_NORMS, LlamaLike
+from shardprep.families.blocks.llama_like import (
+    FUSED_MLP,
+    POST_NORMS,
+    PRE_NORMS,
+    SANDWICH_NORMS,
+    LlamaLike,
+    Mlp,
+)
 from shardprep.families.configs import quirks
 from shardprep.families.configs.quirks import needs, one_of
 from shardprep.families.configs.rotary import Rotary

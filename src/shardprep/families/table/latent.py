@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from shardprep.families.blocks import deepseek_v4
-from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.latent import LatentAttention, in_every_layer, unless_shared
-from shardprep.families.blocks.llama_like import LlamaLike
+from shardprep.families.blocks.llama_like import LlamaLike, Mlp
 from shardprep.families.blocks.longcat import PREDICTION_ALIASES, longcat
 from shardprep.families.blocks.mixture import DEEPSEEK_MIXTURE, first
 from shardprep.families.configs import quirks

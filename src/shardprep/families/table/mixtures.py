@@ -5,9 +5,14 @@ from functools import partial
 
 from shardprep.families.blocks import attention
 from shardprep.families.blocks.attention import NO_BIAS, QK_NORM, QK_NORM_NO_BIAS, GroupedAttention
-from shardprep.families.blocks.feed_forward import Mlp
 from shardprep.families.blocks.granite import GRANITE_ALIASES, WithSharedMlp, granite_mixture
-from shardprep.families.blocks.llama_like import POST_NORMS, PRE_NORMS, SANDWICH_NORMS, LlamaLike
+from shardprep.families.blocks.llama_like import (
+    POST_NORMS,
+    PRE_NORMS,
+    SANDWICH_NORMS,
+    LlamaLike,
+    Mlp,
+)
 from shardprep.families.blocks.mixture import (
     DEEPSEEK_MIXTURE,
     NUMBERED,
