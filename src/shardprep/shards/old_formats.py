@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from shardprep.base.messages import say
 from shardprep.encodings.encoding import Encoding
 from shardprep.encodings.quantizing import QUANTIZERS, quantizable
 from shardprep.encodings.stacks import as_stored
@@ -12,9 +13,10 @@ from shardprep.layouts.engines.sglang import Sglang
 from shardprep.layouts.engines.sharded_state import ENGINES_PATTERN
 from shardprep.layouts.engines.vllm import Vllm
 from shardprep.layouts.layout import ShardLayout
-from shardprep.shards.history import Step
+from shardprep.shards.history import MergedAdapter, Step
 from shardprep.shards.manifest import Manifest
 from shardprep.shards.schema import AdapterFields, ManifestFields, StepFields
+from shardprep.storage.location import Location
 
 
 class _Unhashed(Default):
@@ -50,6 +52,19 @@ def possible_steps(manifest: Manifest) -> Iterator[Sequence[Step]]:
     match manifest.history.steps:
         case [Step(str(), str()) as both]:
             yield [both._replace(quantize=None), Step(quantize=both.quantize)]
+
+
+def has_same_origin(merged: MergedAdapter, given: Location) -> bool:
+    """For an adapter with no checksum to go by. Where only its name agrees, this warns."""
+    if merged.checksum or merged.name != given.origin.name:
+        return False
+    if merged.commit and merged.commit == given.origin.commit:
+        return True
+    say(
+        f"Warning: these shards hold an adapter named {merged.name} already. If {given.label} "
+        "is the same one, it now counts twice: leave out this --adapter."
+    )
+    return False
 
 
 def may_have_coded_experts(manifest: Manifest) -> bool:

@@ -6,6 +6,7 @@ from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.prepare.adapter import CONFIG, Adapter
 from shardprep.shards.history import History, MergedAdapter
+from shardprep.shards.old_formats import has_same_origin
 from shardprep.storage.location import Location, Origin
 
 
@@ -21,22 +22,15 @@ def unused_adapters(location: Location) -> list[str]:
 
 
 def admit(adapters: Sequence[Adapter], history: History) -> tuple[MergedAdapter, ...]:
-    """Their records for the manifest. Formats 1 and 2 know an adapter only by its origin."""
+    """Their records for the manifest."""
     merged = history.adapters
     for adapter in adapters:
         label, origin = adapter.location.label, adapter.location.origin
         for other in merged:
-            is_namesake = not other.checksum and other.name == origin.name
-            is_same_commit = is_namesake and origin.commit and other.commit == origin.commit
-            if other.checksum == adapter.checksum or is_same_commit:
+            if other.checksum == adapter.checksum or has_same_origin(other, adapter.location):
                 raise ShardprepError(
                     f"The adapter {label} is merged already, as {other.name}, and would count "
                     "twice. Leave out this --adapter."
-                )
-            if is_namesake:
-                say(
-                    f"Warning: these shards hold an adapter named {other.name} already. If {label} "
-                    "is the same one, it now counts twice: leave out this --adapter."
                 )
         if base := _other_base(adapter, history.origin):
             commit = f" at {history.origin.commit:.10}" if history.origin.commit else ""
