@@ -74,12 +74,8 @@ class _MetadataReader(LenientReader):
     def _check_cost(self) -> None:
         if not self._steps % 50_000:
             objects = sys.getallocatedblocks() - self._objects_before
-            check_limit(
-                self._name,
-                "count of objects",
-                objects + len(self._stack) + len(self._marks),
-                MOST_OBJECTS,
-            )
+            objects += len(self._stack) + len(self._marks)
+            check_limit(self._name, "count of objects", objects, MOST_OBJECTS)
 
     def _check_chunks(self, count: int) -> None:
         check_limit(self._name, "count of chunks", count, MOST_CHUNKS)
