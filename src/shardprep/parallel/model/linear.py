@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from shardprep.ops.linear import PackedLinear
 from shardprep.ops.plain import dequantize
@@ -35,8 +34,12 @@ class _Widened(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, lambda weight: weight.values_of(), (args, kwargs or {}))
-        return operation(*args, **kwargs)
+        def real(value: Any) -> Any:
+            if isinstance(value, list):  # an operator's arguments nest no other way
+                return list(map(real, value))
+            return value.values_of() if isinstance(value, cls) else value
+
+        return operation(*map(real, args), **{k: real(v) for k, v in (kwargs or {}).items()})
 
 
 class ShardLinear(nn.Module):

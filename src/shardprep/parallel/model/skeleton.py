@@ -95,14 +95,11 @@ def _read_generation_settings(model: Any, folder: Path, config_folder: str) -> N
         say("They are ignored. Correct them there, or pass your own to generate.")
 
 
-def computed_buffers(model: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor]]:
+def computed_buffers(model: Any) -> list[tuple[nn.Module, str, torch.Tensor]]:
     """Those that no checkpoint holds."""
-    return [
-        (module, name, buffer)
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if name in module._non_persistent_buffers_set
-    ]
+    buffers = model.named_non_persistent_buffers(remove_duplicate=False)
+    places = ((*path.rpartition("."), buffer) for path, buffer in buffers)
+    return [(model.get_submodule(module), name, buffer) for module, _, name, buffer in places]
 
 
 def _compute_buffers(model: Any) -> None:
@@ -111,7 +108,7 @@ def _compute_buffers(model: Any) -> None:
         tensor._is_hf_initialized = True
     for module, name, meta in computed_buffers(model):
         unset = torch.nan if meta.is_floating_point() else 0
-        module._buffers[name] = torch.full_like(meta, unset, device="cpu")
+        setattr(module, name, torch.full_like(meta, unset, device="cpu"))
     model.initialize_weights()
     for module, name, buffer in computed_buffers(model):
         if buffer.isnan().any():
