@@ -99,7 +99,7 @@ class StaticStep:
 
 
 @dataclass
-class _Call:
+class _CallState:
     thread: int = field(default_factory=threading.get_ident)
     cache: "ref[Any] | None" = None  # the first to take a step; guidance has a second
     form: object = None
@@ -111,7 +111,7 @@ class GraphDecoder:
     def __init__(self, model: Any, group: Group) -> None:
         self._model, self._group = model, group
         self._one_call, self._one_pass = threading.RLock(), threading.RLock()
-        self._call: _Call | None = None
+        self._call: _CallState | None = None
         self._steps: dict[tuple[object, int], StaticStep] = {}  # by form and capacity, oldest first
         self._arena, self._graphs = CacheArena(), GraphRunner()
         self._fusion: Fusion | None = None
@@ -126,7 +126,7 @@ class GraphDecoder:
             if self._call:
                 return generate(*args, **kwargs)
             try:
-                self._call = _Call()
+                self._call = _CallState()
                 return generate(*args, **kwargs)
             finally:
                 self._call = None
@@ -149,7 +149,7 @@ class GraphDecoder:
                         return outputs
             return forward(*args, **kwargs)
 
-    def _decode(self, call: _Call, given: StepArguments, forward: Callable[..., Any]) -> Any:
+    def _decode(self, call: _CallState, given: StepArguments, forward: Callable[..., Any]) -> Any:
         """None if the pass must run as ever."""
         if call.cache is None:
             self._begin(call, given)
@@ -177,7 +177,7 @@ class GraphDecoder:
         self._group.collectives.issued.extend(step.issued)
         return _cloned(self._graphs.replay(step))
 
-    def _begin(self, call: _Call, given: StepArguments) -> None:
+    def _begin(self, call: _CallState, given: StepArguments) -> None:
         call.cache = ref(given.cache)
         reason = self._failure or why_no_graph(
             self._model, given.cache, given.inputs, given.mask, given.length
@@ -191,7 +191,7 @@ class GraphDecoder:
             call.form = given.form
 
     def _first_step(
-        self, call: _Call, given: StepArguments, forward: Callable[..., Any], capacity: int
+        self, call: _CallState, given: StepArguments, forward: Callable[..., Any], capacity: int
     ) -> Any:
         """It runs without a graph, which also loads its kernels, and is then captured."""
         reason = None
@@ -224,7 +224,7 @@ class GraphDecoder:
         self._forget()  # the cache still holds all that it held, so the step is simply run again
         return None
 
-    def _vote(self, call: _Call, reason: str | None, has_lost_graphs: bool = False) -> bool:
+    def _vote(self, call: _CallState, reason: str | None, has_lost_graphs: bool = False) -> bool:
         """Whether no rank has a reason against graphs. The first that has one gives it."""
         group = self._group
         votes = torch.zeros(group.size + 1, dtype=torch.uint8, device="cpu")
@@ -239,7 +239,7 @@ class GraphDecoder:
         call.is_eager = any(against)
         return not call.is_eager
 
-    def _give_up(self, call: _Call, reason: str) -> None:
+    def _give_up(self, call: _CallState, reason: str) -> None:
         """For a reason that all ranks have."""
         call.is_eager = True
         if self._group.rank == 0:
