@@ -36,6 +36,13 @@ def test_too_little_memory_names_the_flag():
         served(model, [])
 
 
+@pytest.mark.gpu
+def test_a_mask_that_looks_up_each_token_is_refused_and_harms_no_gpu():
+    model = random_model("gemma4_unified").to("cuda" if torch.cuda.is_available() else "cpu")
+    assert "because its mask is neither causal" in served(model, [])[0]
+    assert torch.ones(2, device=model.device).sum() == 2
+
+
 def with_a_fault_on_rank_one(folder, is_known):
     from shardprep.decode.support import Unsupported
     from shardprep.engines.deepspeed.shards import Shards, engine_of

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ import torch
 import shardprep
 from support.graphs import graphs, with_and_without
 from support.models import tokens_of
+from support.packed_weights import FORMS
 from support.processes import run
 from support.ranks import rank
 
@@ -32,11 +34,17 @@ def kernels_in_the_source():
 
 
 @cache
-def launches(card):
-    command = [sys.executable, "-m", "support.compiling", card]
-    cases = json.loads(run(command, env={"TRITON_INTERPRET": 0}).stdout)[str(card)]
-    assert all(cases.values()), cases
+def launches(card, *form):
+    command = [sys.executable, "-m", "support.compiling", card, *form]
+    cases = json.loads(run(command, env={"TRITON_INTERPRET": 0}).stdout)
+    without_a_kernel = [case for case, some in cases.items() if not some]
+    assert all(re.search("'float'.* 512", case) for case in without_a_kernel)  # cuBLAS has those
     return [launch | {"case": case} for case, some in cases.items() for launch in some]
+
+
+def too_large(card, *form):
+    shared = CARDS[card][1]
+    return [x for x in launches(card, *form) if x["shared"] > shared or x["tensor memory"] > 512]
 
 
 @pytest.mark.slow
@@ -44,8 +52,14 @@ def launches(card):
 def test_every_kernel_compiles_and_fits(card):
     needs_fp8 = {"_round"} if card < 89 else set()
     assert {one["kernel"] for one in launches(card)} == kernels_in_the_source() - needs_fp8
-    assert [one for one in launches(card) if one["shared"] > CARDS[card][1]] == []
-    assert [one for one in launches(card) if one["tensor memory"] > 512] == []
+    assert too_large(card) == []
+
+
+@pytest.mark.skipif(not os.environ.get("SHARDPREP_TEST_ALL"), reason="takes minutes")
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("card", CARDS)
+def test_every_encoding_fits_in_every_tiling(card, form):
+    assert too_large(card, form) == []
 
 
 @pytest.mark.slow

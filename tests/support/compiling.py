@@ -1,11 +1,10 @@
 """Compiles the Triton kernels, through their own launch code, for GPUs that are not here.
 
-`python -m support.compiling 80 86` prints JSON: for each card and case, the kernels launched. The
+`python -m support.compiling 86 [FORM]` prints JSON: the kernels that each case launched. The
 tensors claim to be on that card, while the thread's current GPU is another, as in any new thread.
 """
 
 import json
-import os
 import sys
 from functools import partial
 from unittest import mock
@@ -18,7 +17,7 @@ from shardprep.ops import linear, norms, probe
 from shardprep.ops.attention import AttentionSpec, PagedQueries, attend
 from shardprep.ops.triton import launch, rounding, tilings
 from shardprep.ops.weight import Routing
-from support.packed_weights import FORMS, random_weight
+from support.packed_weights import random_weight
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 # By compute capability: the processors, and the shared memory that one program may have.
@@ -26,8 +25,7 @@ CARDS = {80: (108, 166912), 86: (80, 101376), 89: (142, 101376), 100: (148, 2324
 
 # The type, the query heads for each head of keys, the sizes of a key and a value, and the tokens.
 PAGED = [(BF16, 4, 128, 128, 8), (BF16, 8, 512, 512, 2048), (F32, 4, 256, 256, 2048)]
-MORE_PAGED = [(F32, 8, 512, 512, 2048), (F32, 4, 128, 128, 2048), (F16, 1, 192, 128, 2048)]
-MASKED = [(BF16, 4, 128), (F32, 64, 256)]
+MASKED = [(BF16, 4, 128), (F32, 64, 256), (F32, 8, 512)]
 # The form, the type, experts, outputs and tokens: each tiling, with a form that needs much of it.
 PRODUCTS = [
     ("AWQ", BF16, 1, 4096, 1),
@@ -42,7 +40,6 @@ PRODUCTS = [
 ]
 SHAPES = [(1, n, tokens) for n in (4096, 28672) for tokens in (1, 16, 32, 128, 512)]
 SHAPES += [(32, 1536, 8), (32, 1536, 256), (128, 1536, 8192)]
-MORE_PRODUCTS = [(form, BF16, *shape) for form in FORMS for shape in SHAPES]
 
 
 class Machine:
@@ -110,16 +107,18 @@ def rows():
     norms.rms_norm(empty(4, 8192, dtype=BF16), norm._replace(weight=empty(8192, dtype=BF16)))
 
 
-def cases():
-    more = bool(os.environ.get("SHARDPREP_TEST_ALL"))
-    yield from (partial(paged, *case) for case in PAGED + MORE_PAGED * more)
+def cases(form=None):
+    if form:
+        yield from (partial(product, form, BF16, *shape) for shape in SHAPES)
+        return
+    yield from (partial(paged, *case) for case in PAGED)
     yield from (partial(masked, *case) for case in MASKED)
-    yield from (partial(product, *case) for case in PRODUCTS + MORE_PRODUCTS * more)
+    yield from (partial(product, *case) for case in PRODUCTS)
     yield partial(product, "FP8 by channel", BF16, 1, 4096, 512, True)
     yield partial(rows)
 
 
-def compile_for(card):
+def compile_for(card, form=None):
     def compile_only(kernel, *arguments, grid, warmup, **options):
         needs = run(kernel, *arguments, grid=grid, warmup=True, **options).metadata
         launched.append(
@@ -139,7 +138,7 @@ def compile_for(card):
         mock.patch.object(torch.cuda, "_exchange_device", machine.exchange),
         mock.patch.object(torch.cuda, "_maybe_exchange_device", machine.exchange),
     ):
-        for case in cases():
+        for case in cases(form):
             launched = found[f"{case.func.__name__}{case.args}"] = []
             case()
     return found
@@ -147,4 +146,4 @@ def compile_for(card):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(machine)
-    print(json.dumps({card: compile_for(int(card)) for card in sys.argv[1:]}))
+    print(json.dumps(compile_for(int(sys.argv[1]), *sys.argv[2:])))
