@@ -50,7 +50,7 @@ def test_the_pages_that_the_code_names_exist():
 
 @pytest.mark.parametrize("name", ["docs/architecture.md", "docs/decoding.md", "CONTRIBUTING.md"])
 def test_the_source_files_that_a_page_names_exist(name):
-    files = [str(path) for top in ("src", "tests", "scripts") for path in (ROOT / top).rglob("*.*")]
+    files = [str(path) for path in ROOT.glob("[a-z]*/**/*.*")]
     named = set(re.findall(r"`([\w/]+(?:/|\.py|\.c))`", prose(ROOT / name)))
     named -= {"conversion_mapping.py"}  # transformers' own
     assert {path for path in named if not any(f"/{path}" in file for file in files)} == set()
