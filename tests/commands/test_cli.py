@@ -45,6 +45,7 @@ def test_generate_uses_the_chat_template(source, shards):
     assert ("runs on the CPU" in result.stderr) == (torch.cuda.device_count() < 2)
 
 
+@pytest.mark.slow
 def test_generate_raw_from_float16_shards(source, tmp_path):
     shards = shardprep.split(source, 1, tmp_path, dtype="float16")
     text = shardprep.generate(shards, "w5 w6", max_new_tokens=2, raw=True)
@@ -58,19 +59,19 @@ def test_generate_relays_a_ranks_error(tiny_shards):
 
 
 def test_the_script_to_copy(source, shards):
-    result = run([*deepspeed_launcher(2), ROOT / "scripts/serve.py", shards, "w5 w6"])
+    result = run([*deepspeed_launcher(2), ROOT / "examples/serve.py", shards, "w5 w6"])
     assert continued(source, "w5 w6", 32) in result.stdout.splitlines()
 
 
 @pytest.mark.slow
 def test_one_rank_needs_no_launcher(source, tmp_path):
     shards = shardprep.split(source, 1, tmp_path)
-    result = run([sys.executable, ROOT / "scripts/serve.py", shards, "w5 w6"])
+    result = run([sys.executable, ROOT / "examples/serve.py", shards, "w5 w6"])
     assert continued(source, "w5 w6", 32) in result.stdout.splitlines()
 
 
 def test_rank_zero_takes_requests(source, shards):
-    result = run([*torchrun(2), ROOT / "scripts/serve_requests.py", shards], input="w5 w6\n\nw7\n")
+    result = run([*torchrun(2), ROOT / "examples/serve_requests.py", shards], input="w5 w6\n\nw7\n")
     answers = [line for line in result.stdout.splitlines() if line.startswith("w")]
     assert answers == [continued(source, "w5 w6", 32), continued(source, "w7", 32)]
 

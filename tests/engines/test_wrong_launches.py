@@ -225,7 +225,7 @@ def test_world_size_is_not_a_multiple_of_tp(route, ranks, shards):
 
 @pytest.mark.slow
 def test_started_with_plain_python(shards):
-    result = run([sys.executable, ROOT / "scripts/serve.py", shards, "w5"], status=1)
+    result = run([sys.executable, ROOT / "examples/serve.py", shards, "w5"], status=1)
     assert "tp=2, but the world size is 1" in result.stderr
     assert "deepspeed --num_gpus 2 script.py" in result.stderr and "Traceback" not in result.stderr
 

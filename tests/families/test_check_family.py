@@ -1,17 +1,9 @@
 """The maintainers' script, on types with a row and without."""
 
-import importlib
-
 import pytest
 
+import check_family
 from shardprep import families
-from support.processes import ROOT
-
-
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    return importlib.import_module("check_family")
 
 
 @pytest.mark.parametrize(
@@ -23,11 +15,11 @@ def script(monkeypatch):
         ("youtu", False, ["no row; with", "0 kinds of tensor have no rule", "wrong: "]),
     ],
 )
-def test_one_type(model_type, is_right, lines, script, ranks, capsys):
-    assert script.check(model_type, [ranks(2)]) is is_right
+def test_one_type(model_type, is_right, lines, ranks, capsys):
+    assert check_family.check(model_type, [ranks(2)]) is is_right
     printed = capsys.readouterr().out
     assert all(line in printed for line in lines), printed
 
 
-def test_coverage(script):
-    assert len(set(script.planned_types()) & set(families.SUPPORTED)) >= 95
+def test_coverage():
+    assert len(set(check_family.planned_types()) & set(families.SUPPORTED)) >= 95

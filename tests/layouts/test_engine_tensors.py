@@ -1,6 +1,6 @@
 """What `--layout vllm` and `sglang` write, and that it comes back.
 
-scripts/check_engines.py compares the files with what the engines build.
+tests/check_engines.py compares the files with what the engines build.
 """
 
 import json

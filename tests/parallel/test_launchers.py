@@ -15,7 +15,7 @@ import shardprep
 from support.models import plain_model, save_tokenizer
 from support.processes import MPIRUN_OPTIONS, ROOT, deepspeed_launcher, finish, run, start
 
-SERVE = ROOT / "scripts/serve.py"
+SERVE = ROOT / "examples/serve.py"
 two_devices = pytest.mark.skipif(
     torch.cuda.device_count() == 1, reason="each rank needs its own GPU"
 )
@@ -46,7 +46,7 @@ def test_mpirun_as_deepspeed_starts_it(served, tmp_path):
 
 @two_devices
 def test_requests_under_deepspeeds_own_launcher(served):
-    command = [*deepspeed_launcher(2), ROOT / "scripts/serve_requests.py", served[0]]
+    command = [*deepspeed_launcher(2), ROOT / "examples/serve_requests.py", served[0]]
     assert served[1] in run(command, input="w5 w6\n").stdout.splitlines()
 
 

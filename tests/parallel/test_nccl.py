@@ -39,8 +39,8 @@ def test_matches_transformers(tp, replicas, name, route, ranks, tiny, tiny_shard
 def test_the_benchmarks_ranks_use_nccl():
     script = """
 import torch
-from bench import launch
+from benchmarks import launch
 print(launch.in_ranks(2, torch.distributed.get_backend))
 """
-    result = run([sys.executable, "-c", script], cwd=ROOT / "scripts")
+    result = run([sys.executable, "-c", script], cwd=ROOT)
     assert result.stdout == "['nccl', 'nccl']\n"

@@ -1,4 +1,4 @@
-"""Tries a row of the table on a model type, for scripts/check_family.py."""
+"""Tries a row of the table on a model type, for tests/check_family.py."""
 
 import copy
 import dataclasses

@@ -1,4 +1,4 @@
-"""SGLang's layout. scripts/check_engines.py proves each row against its loader."""
+"""SGLang's layout. tests/check_engines.py proves each row against its loader."""
 
 from functools import partial
 

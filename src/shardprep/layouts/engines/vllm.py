@@ -1,4 +1,4 @@
-"""vLLM's layout. scripts/check_engines.py proves each row against its loader."""
+"""vLLM's layout. tests/check_engines.py proves each row against its loader."""
 
 from collections.abc import Mapping
 from functools import partial

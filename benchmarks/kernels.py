@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-from bench.kernel_peers import PEERS
-from bench.measure import print_table
+from benchmarks.kernel_peers import PEERS
+from benchmarks.measure import print_table
 from shardprep.ops import plain
 from shardprep.ops.experts import PackedExperts
 from shardprep.ops.linear import PackedLinear
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.packed_weights import random_weight
 
 LLAMA_3_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]

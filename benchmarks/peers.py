@@ -10,8 +10,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from bench import launch, models
-from bench.measure import SHARDPREP, files_of, print_table, set_cache, spread, timed
+from benchmarks import launch, models
+from benchmarks.measure import SHARDPREP, files_of, print_table, set_cache, spread, timed
 
 TP = 4
 

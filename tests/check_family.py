@@ -12,7 +12,7 @@ import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 
 import torch
 import transformers

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import shardprep
-from bench import launch, models
-from bench.measure import SHARDPREP, print_table, size_of, timed
+from benchmarks import launch, models
+from benchmarks.measure import SHARDPREP, print_table, size_of, timed
 
 TP = 8
 _RIGHT = 0.05  # as in the split suite

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 
 import transformers
 
-from bench import buckets, measure, models
+from benchmarks import buckets, measure, models
 
 # isort: split
 from support.proxy import Proxy

@@ -8,8 +8,8 @@ import sys
 
 import torch
 
-from bench import launch, models
-from bench.measure import (
+from benchmarks import launch, models
+from benchmarks.measure import (
     SHARDPREP,
     evict,
     in_shuffled_rounds,
@@ -150,7 +150,7 @@ def _expected_logits(source, adapter):
 
 
 def _check_logits(commands, output):
-    """For the other layouts, see the peers suite and scripts/check_engines.py."""
+    """For the other layouts, see the peers suite and tests/check_engines.py."""
     rows = []
     for label, (folder, command) in commands.items():
         if label.startswith("split") and "--layout" not in label:

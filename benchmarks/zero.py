@@ -12,8 +12,8 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from bench import models
-from bench.measure import (
+from benchmarks import models
+from benchmarks.measure import (
     SHARDPREP,
     in_shuffled_rounds,
     print_progress,

@@ -14,7 +14,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from engines import comparison
+from support.engines import comparison
 
 ON_THE_CPU = ("--enforce-eager", "--moe-backend", "auto")
 PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())

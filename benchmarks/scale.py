@@ -7,8 +7,8 @@ import shutil
 
 import transformers
 
-from bench import models
-from bench.measure import SHARDPREP, print_table, size_of, timed
+from benchmarks import models
+from benchmarks.measure import SHARDPREP, print_table, size_of, timed
 from shardprep import families
 from shardprep.geometry.axes import shape_of
 

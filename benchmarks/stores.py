@@ -10,7 +10,7 @@ import shutil
 import sys
 from collections import defaultdict
 
-from bench import buckets, measure, models
+from benchmarks import buckets, measure, models
 
 # Each takes the source, the output and a folder on the disk.
 _OBSTORE = """

@@ -17,8 +17,8 @@ import torch
 import transformers
 
 import shardprep
-from bench import models
-from bench.measure import SHARDPREP, print_table, set_cache
+from benchmarks import models
+from benchmarks.measure import SHARDPREP, print_table, set_cache
 
 PROMPT_TOKENS, NEW_TOKENS, STREAMS = 128, 128, 32
 VOCABULARY = 128256

@@ -1,9 +1,9 @@
 """Prove --layout vllm and --layout sglang against the real engines, on the CPU.
 
-python scripts/check_engines.py vllm          the loader of vLLM 0.31.0
-python scripts/check_engines.py vllm-newest   that of the newest release
-python scripts/check_engines.py sglang        SGLang's loader, with a torch of its own (6 GB)
-python scripts/check_engines.py vllm-server   generation in `vllm serve`, once it is compiled
+python tests/check_engines.py vllm          the loader of vLLM 0.31.0
+python tests/check_engines.py vllm-newest   that of the newest release
+python tests/check_engines.py sglang        SGLang's loader, with a torch of its own (6 GB)
+python tests/check_engines.py vllm-server   generation in `vllm serve`, once it is compiled
 
 Each engine gets an environment under --home, which later runs use again.
 """
@@ -15,29 +15,27 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from engines.environments import ENGINES, Environment
-
-ROOT = Path(__file__).absolute().parents[1]
+from support.engines.environments import ENGINES, Environment
 
 
 def check_loaders(environment, work, only):
     layout, log = environment.engine.layout, work / "log"
     with ThreadPoolExecutor() as pool:
         installing = pool.submit(environment.install)
-        from engines.cases import write_cases
+        from support.engines.cases import write_cases
 
         cases = write_cases(environment.engine, work, only)
         installing.result()
     print(f"{layout} {environment.version}: its sharded loader against its default one", flush=True)
     with log.open("w") as errors:
-        command = [environment.python, "-m", f"engines.{layout}_loaders", cases]
+        command = [environment.python, "-m", f"support.engines.{layout}_loaders", cases]
         status = subprocess.run(command, env=environment.variables(), stderr=errors).returncode
     if status:
         sys.exit(f"The check failed. The engine's log ends:\n{log.read_text()[-2000:]}")
 
 
 def check_generation(environment, work):
-    from engines import generation
+    from support.engines import generation
 
     environment.install()
     environment.compile_kernels()
@@ -52,7 +50,6 @@ if __name__ == "__main__":
     parser.add_argument("--home", type=Path, default=Path(sys.prefix, "engines"))
     parser.add_argument("--only", nargs="+", metavar="TYPE", help="model types, for a loader")
     options = parser.parse_args()
-    sys.path.append(str(ROOT / "tests"))  # for the tiny models
     sys.modules["deepspeed"] = None  # saving a model would spend seconds on importing it
     with tempfile.TemporaryDirectory() as scratch:
         environment = Environment(ENGINES[options.engine], options.home.absolute() / options.engine)

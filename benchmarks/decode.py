@@ -10,8 +10,15 @@ from itertools import pairwise
 import torch
 import transformers
 
-from bench import launch, models
-from bench.measure import SHARDPREP, in_shuffled_rounds, print_progress, print_table, spread, timed
+from benchmarks import launch, models
+from benchmarks.measure import (
+    SHARDPREP,
+    in_shuffled_rounds,
+    print_progress,
+    print_table,
+    spread,
+    timed,
+)
 
 GRAPH, EAGER = "cuda_graph=True", "no graph"
 PLAIN, COMPILED = "plain transformers", "transformers, compiled static cache"

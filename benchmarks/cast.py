@@ -2,8 +2,8 @@
 
 import torch
 
-from bench import launch, load, models
-from bench.measure import SHARDPREP, print_table, size_of, timed
+from benchmarks import launch, load, models
+from benchmarks.measure import SHARDPREP, print_table, size_of, timed
 
 
 def _load_with_a_cast(label, folder):

@@ -12,8 +12,8 @@ from itertools import pairwise
 
 import torch
 
-from bench import launch, models
-from bench.measure import (
+from benchmarks import launch, models
+from benchmarks.measure import (
     SHARDPREP,
     in_shuffled_rounds,
     print_progress,

@@ -6,7 +6,7 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from support.stores import S3, environment_for, is_cloud_variable
 

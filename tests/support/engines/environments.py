@@ -15,7 +15,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-SCRIPTS = Path(__file__).parents[1]
+TESTS = Path(__file__).parents[2]
 QUIET_AND_LOCAL = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1"),
     **dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "SGLANG_HOST_IP"), "127.0.0.1"),
@@ -77,7 +77,7 @@ class Environment:
 
     def variables(self):
         caches = dict.fromkeys(("VLLM_CACHE_ROOT", "XDG_CACHE_HOME"), str(self.folder / "cache"))
-        return os.environ | QUIET_AND_LOCAL | ON_THE_CPU | caches | {"PYTHONPATH": str(SCRIPTS)}
+        return os.environ | QUIET_AND_LOCAL | ON_THE_CPU | caches | {"PYTHONPATH": str(TESTS)}
 
     def install(self):
         """Unless it has been. To take a newer release, delete the folder."""
@@ -113,7 +113,7 @@ class Environment:
             with tarfile.open(self._download(self.version, *options, **settings)) as archive:
                 members = [m for m in archive if m.name.startswith(f"{source.name}/csrc/")]
                 archive.extractall(self.folder, members, filter="data")
-        command = [self.python, "-m", "engines.vllm_kernels", source]
+        command = [self.python, "-m", "support.engines.vllm_kernels", source]
         path = f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"  # for ninja
         subprocess.run(command, env=self.variables() | {"PATH": path}, check=True)
         shutil.rmtree(source)

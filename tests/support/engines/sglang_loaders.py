@@ -17,7 +17,7 @@ from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.model_loader import loader
 from sglang.srt.server_args import prepare_server_args
 
-from engines import comparison
+from support.engines import comparison
 
 # Gemma 2's norms plus one, which only the default loader fills in. No CUDA or CPU kernel reads it.
 PLACEHOLDERS = (".gemma_weight",)

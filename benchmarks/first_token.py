@@ -18,9 +18,9 @@ import transformers
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
-from bench import launch, models
-from bench.decode import llama_3_8b
-from bench.measure import (
+from benchmarks import launch, models
+from benchmarks.decode import llama_3_8b
+from benchmarks.measure import (
     SHARDPREP,
     in_shuffled_rounds,
     print_progress,

@@ -1,0 +1,1 @@
+"""The suites that `python -m benchmarks` runs, from the root of the checkout."""

@@ -1,0 +1,39 @@
+"""Measure shardprep beside its peers, on models that this generates.
+
+python -m benchmarks split WORK     splitting, verifying and merging, against cp
+python -m benchmarks scale WORK     memory at 2.5 and 25 GB; planning 100,000 tensors
+python -m benchmarks peers WORK     other ways to make per-rank files
+python -m benchmarks cast WORK      host memory while four CPU ranks load with a cast
+python -m benchmarks load WORK      loading and decoding on a GPU
+python -m benchmarks first_token WORK   from torchrun to the first token, on a GPU
+python -m benchmarks decode WORK    each later token, with and without a CUDA graph
+python -m benchmarks kernels WORK   products with packed weights, on a GPU
+python -m benchmarks packed WORK    the room that quantized shards take, on disk and on a GPU
+python -m benchmarks serve WORK     the server on a GPU, against `transformers serve`
+python -m benchmarks stores WORK    a split between buckets, against the client's own copy
+python -m benchmarks cluster WORK   split --ray on four capped nodes, against one
+python -m benchmarks zero WORK      merging a ZeRO-3 checkpoint, against zero_to_fp32.py
+
+WORK is a folder on the disk to measure. Generated models stay there for the next run.
+"""
+
+import argparse
+import re
+from importlib import import_module
+from pathlib import Path
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("suite", choices=re.findall(r"-m benchmarks (\w+)", __doc__))
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--layers", type=int, help="the model's depth; each suite has a default")
+    parser.add_argument("--only", default="", help="a pattern for the contenders to run")
+    options = parser.parse_args()
+    options.work = options.work.absolute()
+    options.work.mkdir(parents=True, exist_ok=True)
+    import_module(f"benchmarks.{options.suite}").main(options)

@@ -1,0 +1,1 @@
+"""The parts of tests/check_engines.py."""
