@@ -9,7 +9,7 @@ import pytest
 
 import shardprep
 from shardprep.shards.manifest import seal
-from support.hub import Reply, error_of
+from support.hub import LFS, Reply, error_of
 from support.processes import TESTS, cli, run
 
 RELEASED = TESTS / "released"
@@ -96,7 +96,8 @@ def test_shards_with_a_misread_licence_can_be_pushed(hub, tmp_path):
         body = re.sub(r'"licence": \{.*?\}', f'"licence": {json.dumps(licence)}', body, flags=re.S)
         path.write_bytes(seal(body.encode()))
     commands = {name: ["push", tmp_path / name, f"org/{name}"] for name in MISREAD}
-    results = hub.run_all(commands, tmp_path / "homes")
+    # The stand-in for Xet is a local database, which only one process can have open.
+    results = hub.run_all(commands, tmp_path / "homes", **LFS)
     for name, (_, metadata) in MISREAD.items():
         assert hub.card_of(f"org/{name}")[0] == {**metadata, "tags": ["deepspeed", "shardprep"]}
     assert 'HTTP 400: "license" must match' in results["empty"].stderr
