@@ -13,17 +13,13 @@ import click
 
 import shardprep
 from shardprep.base.errors import ShardprepError, UsageError
+from shardprep.commands.options import LOADING, loading_options
 from shardprep.commands.serve import serve
 
 _model = click.option(
     "--model", required=True, metavar="MODEL", help="A model, a training checkpoint or shards."
 )
-_revision = click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
-_config = click.option(
-    "--config",
-    metavar="MODEL",
-    help="For a training checkpoint: this model's config and tokenizer.",
-)
+_revision, _config = LOADING["revision"], LOADING["config"]
 _dtype = click.option(
     "--dtype",
     type=click.Choice(["float16", "bfloat16", "float32"]),
@@ -228,9 +224,9 @@ def push(as_json: bool, **options: Any) -> None:
     help="The longest answer.",
 )
 @click.option("--raw", is_flag=True, help="Skip the chat template.")
-@_revision
+@loading_options
 def generate(**options: Any) -> None:
-    """Start the ranks for SHARDS and print the model's answer.
+    """Start the ranks for SHARDS, or a model that was never split, and print its answer.
 
     It uses GPUs if there is one for each rank, and otherwise the CPU.
     """

@@ -32,7 +32,7 @@ def answer(shards, prompt, raw=False):
     from shardprep.engines.deepspeed.generate_rank import _answer
 
     request = {"prompt": prompt, "raw": raw, "max_new_tokens": 20}
-    return _answer(request | {"shards": shards, "revision": None})
+    return _answer(request | {"loading": {"path": shards}})
 
 
 def expected_answer(folder, length, count):

@@ -19,13 +19,13 @@ def weights_of(route, folder):
 def reads_before_the_skeleton(folder):
     from shardprep.engines.deepspeed import building
     from shardprep.loader import batches
-    from shardprep.loader.copying import PartReader
+    from shardprep.loader.copying import MappedFile
 
-    began, read, build, seen = threading.Event(), PartReader.__call__, building.build_skeleton, []
+    began, read, build, seen = threading.Event(), MappedFile.__call__, building.build_skeleton, []
 
     def noted_read(*arguments):
         began.set()
-        read(*arguments)
+        return read(*arguments)
 
     def late_build(*arguments):
         seen.append(began.wait(10))
@@ -33,7 +33,7 @@ def reads_before_the_skeleton(folder):
 
     with (
         mock.patch.object(batches, "BATCH_BYTES", 2**16),
-        mock.patch.object(PartReader, "__call__", noted_read),
+        mock.patch.object(MappedFile, "__call__", noted_read),
         mock.patch.object(building, "build_skeleton", late_build),
     ):
         shardprep.load(folder)

@@ -29,7 +29,7 @@ import sys, threading, shardprep.cli
 shardprep.load
 assert threading.active_count() == 1
 from shardprep.loader.read_ahead import ReadAhead
-def start(self, paths):
+def start(self, paths, shared=False):
     print(*paths, {"torch", "transformers", "deepspeed"} & sys.modules.keys())
     sys.exit()
 ReadAhead.start, folder = start, sys.argv[1]
@@ -45,7 +45,7 @@ ReadAhead.start, folder = start, sys.argv[1]
 def test_a_bad_folder_is_left_to_the_checks(manifest, tmp_path):
     if manifest is not None:
         (tmp_path / "shardprep.json").write_text(manifest)
-    assert read_ahead.likely_parts(tmp_path) == []
+    assert read_ahead.likely_files(tmp_path)[0] == []
 
 
 @pytest.mark.parametrize(("free", "expected"), [(10**6, 3000), (8000, 2000)])

@@ -40,7 +40,8 @@ class Source:
 
 
 def whole(dtype, target, read, offset=0):
-    return [Copy("weight", dtype, target, read, offset, [len(target) * dtype.itemsize], None)]
+    sizes = [len(target) * dtype.itemsize]
+    return [Copy("weight", dtype, read, offset, sizes, None, (1,), [(target, 0)])]
 
 
 def random_sizes(chance, stored):
@@ -54,26 +55,28 @@ def test_random_tensors_arrive_whole_with_their_hashes(seed):
     chance, sources, cases = random.Random(seed), [Source(), Source()], []
     generator = torch.Generator().manual_seed(seed)
     for _ in range(60):
-        count = chance.choice([0, 1, 3, chance.randrange(100), chance.randrange(3000)])
+        count = chance.choice([1, 3, chance.randrange(1, 100), chance.randrange(1, 3000)])
         stored = torch.randint(-99, 99, (count,), generator=generator).to(chance.choice(DTYPES))
         dtype = chance.choice([stored.dtype, stored.dtype, *DTYPES[:4]])
         target = torch.full((count,), 127, dtype=dtype, device=DEVICE)
         source = sources[chance.random() < 0.2]
         offset = source.append(stored, gap=chance.choice([0, 0, 0, 5, 64]))
         sizes = random_sizes(chance, stored)
-        hashes = np.zeros(len(sizes), "<u8") if source is sources[0] else None
-        cases.append((stored, Copy("weight", stored.dtype, target, source, offset, sizes, hashes)))
+        hashes = []
+        report = hashes.extend if source is sources[0] else None
+        copy = Copy("weight", stored.dtype, source, offset, sizes, report, (1,), [(target, 0)])
+        cases.append((stored, target, hashes, copy))
 
     transfer = Transfer(DEVICE)
-    transfer.submit(copy for _, copy in cases)
+    transfer.submit(copy for *_, copy in cases)
     transfer.finish()
 
-    for stored, copy in cases:
-        assert torch.equal(copy.target.cpu(), stored.to(copy.target.dtype))
-        if copy.hashes is not None:
+    for stored, target, hashes, copy in cases:
+        assert torch.equal(target.cpu(), stored.to(target.dtype))
+        if copy.report:
             bounds = pairwise(accumulate(copy.piece_sizes, initial=copy.offset))
             pieces = [copy.read.data[start:stop] for start, stop in bounds]
-            assert copy.hashes.tolist() == list(map(xxhash.xxh3_64_intdigest, pieces))
+            assert hashes == list(map(xxhash.xxh3_64_intdigest, pieces))
 
 
 def test_neighbours_share_reads_that_fill_the_buffer():

@@ -73,6 +73,14 @@ def weights_entry(location: Location, config: dict[str, Any]) -> str | None:
     return next(filter(location.has, [named] if named else _WEIGHTS_IN_ORDER), None)
 
 
+def weight_files(location: Location, config: dict[str, Any]) -> list[str]:
+    """Of an ordinary checkpoint."""
+    entry = weights_entry(location, config)
+    if entry and entry.endswith(".index.json"):
+        return _indexed_files(location, entry, False)
+    return [entry] if entry else []
+
+
 def read_checkpoint(location: Location, config: dict[str, Any]) -> Checkpoint:
     entry = weights_entry(location, config)
     saves = None if entry and location.chosen_file else find_saves(location)

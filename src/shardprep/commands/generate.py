@@ -9,12 +9,11 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from shardprep.base.dtypes import NAMES, parse_dtype
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, require_extra
-from shardprep.base.file_names import MANIFEST
-from shardprep.loader.read_ahead import ReadAhead
-from shardprep.shards.parsing import read_manifest
+from shardprep.loader.read_ahead import ReadAhead, likely_files
+from shardprep.loader.source import Adapters, LoadOptions, StoredModel
 from shardprep.storage.addresses import StrPath
-from shardprep.storage.opening import open_location
 
 
 @explaining_os_errors()
@@ -25,10 +24,17 @@ def generate(
     max_new_tokens: int = 128,
     raw: bool = False,
     revision: str | None = None,
+    tp: int | None = None,
+    quantize: str | None = None,
+    adapter: Adapters = None,
+    dtype: str | None = None,
+    config: StrPath | None = None,
+    verify: bool = True,
 ) -> str:
     """Start one DeepSpeed process for each rank, and return the model's answer to `prompt`.
 
-    The prompt goes through the tokenizer's chat template, if there is one, unless `raw`.
+    The prompt goes through the tokenizer's chat template, if there is one, unless `raw`. The other
+    arguments are as for `load`, but a checkpoint's default tp is as many GPUs as it can use.
     """
     if max_new_tokens < 1:
         raise UsageError("--max-new-tokens must be at least 1.")
@@ -37,20 +43,30 @@ def generate(
             "The prompt is not UTF-8 text. Convert it, as with `iconv -f latin1 -t utf-8`."
         )
     require_extra("deepspeed")
-    manifest = read_manifest(open_location(shards, (MANIFEST,), revision)).without_carried
-    manifest.layout.check_loadable(os.fspath(shards))
-    request = {
-        "shards": os.fspath(shards),
+    options = LoadOptions(shards, tp, None, quantize, adapter, config, revision, verify=verify)
+    stored = StoredModel(options.open(), options)
+    loading = {
+        "path": os.fspath(shards),
         "revision": revision,
+        "tp": tp,
+        "quantize": quantize,
+        "adapter": [os.fspath(one) for one in options.adapters],
+        "dtype": dtype and NAMES[parse_dtype(dtype)],
+        "config": config and os.fspath(config),
+        "verify": verify,
+    }
+    request = {
+        "loading": loading,
         "prompt": prompt,
         "max_new_tokens": max_new_tokens,
         "raw": raw,
-        "tp": manifest.plan.tp,
+        "stored_tp": stored.manifest and stored.manifest.plan.tp,
+        "largest_tp": stored.largest_tp(),
     }
     with tempfile.TemporaryDirectory() as name, closing(ReadAhead()) as read_ahead:
         folder = Path(name)
         (folder / "request.json").write_text(json.dumps(request))
-        read_ahead.start(Path(shards, part) for part in manifest.layout.file_names(manifest.plan))
+        read_ahead.start(likely_files(shards, every_rank=True)[0])
         if status := _run_ranks(folder):
             cause = "The system ran out of memory: use a larger machine." if status == -9 else ""
             raise ShardprepError(

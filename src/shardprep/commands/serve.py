@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors, require_extra
+from shardprep.commands.options import LOADING, loading_options
 
 if TYPE_CHECKING:
     import socket
+
+    from shardprep.loader.source import SideFiles
 
 _NEEDED = ("torch", "transformers", "deepspeed", "fastapi", "uvicorn", "prometheus_client", "PIL")
 _POSITIVE = click.IntRange(min=1)
@@ -49,17 +52,16 @@ _POSITIVE = click.IntRange(min=1)
     metavar="N",
     help="The size of each replica's cache. Default: most of a GPU's free memory.",
 )
-@click.option("--revision", metavar="REV", help="A branch, tag or commit on the Hub.")
+@loading_options
 @explaining_os_errors()
 def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -> None:
-    """Serve SHARDS with OpenAI's API, until SIGTERM or Ctrl-C."""
+    """Serve SHARDS, or a model that was never split, with OpenAI's API, until it is stopped."""
     import multiprocessing
     import os
     from concurrent.futures import ProcessPoolExecutor
-    from pathlib import Path
 
     from shardprep.base.messages import say
-    from shardprep.loader.read_ahead import ReadAhead
+    from shardprep.loader.read_ahead import ReadAhead, likely_files
 
     key = options["api_key"]
     if key is None:
@@ -72,38 +74,34 @@ def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -
     require_extra("serve", _NEEDED)
     # In a child, for the clients of the Hub and of object stores don't survive the ranks' fork.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        tp, side_files, parts = child.submit(_look_at, shards, options["revision"]).result()
+        loading = {"path": shards} | {name: options.pop(name) for name in LOADING}
+        found = child.submit(_look_at, loading).result()
     with _listen(host, port) as listener:
         if key is None and not listener.getsockname()[0].startswith(("127.", "::1")):
             say(f"Warning: anyone who can reach {host} can use this server. Set --api-key.")
         name = name or shards.rstrip("/")
         read_ahead = ReadAhead()
-        read_ahead.start(Path(shards, part) for part in parts)
+        read_ahead.start(likely_files(shards, every_rank=True)[0])
         os.register_at_fork(before=read_ahead.stop)  # each rank goes on with its own share
         from shardprep.server.process import ServerOptions, run
 
-        run(ServerOptions(shards, tp=tp, side_files=side_files, name=name, **options), listener)
+        run(ServerOptions(loading, *found, name=name, **options), listener)
 
 
-def _look_at(shards: str, revision: str | None) -> tuple[int, str, list[str]]:
-    """Their tp, a local folder with their side files, and the names of their parts."""
-    from shardprep.base.file_names import MANIFEST
-    from shardprep.shards.checks import check_side_files
-    from shardprep.shards.parsing import read_manifest
-    from shardprep.shards.side_files import has_tokenizer
-    from shardprep.storage.local.folder import Folder
-    from shardprep.storage.opening import open_location
+def _look_at(loading: dict[str, Any]) -> tuple[int | None, int, "SideFiles"]:
+    """The tp that it was split for, the largest that it allows, and its side files."""
+    from shardprep.loader.source import LoadOptions, StoredModel
+    from shardprep.shards.side_files import has_tokenizer, is_processor_file
 
-    source = open_location(shards, (MANIFEST,), revision)
-    manifest = read_manifest(source).without_carried
-    manifest.layout.check_loadable(shards)
-    folder = source.fetch(manifest.side_files)
-    check_side_files(Folder(folder, copy_of=source), manifest)
-    if not has_tokenizer(manifest.files):
-        raise ShardprepError(
-            f"{shards} has no tokenizer. Split again with --tokenizer MODEL --force."
-        )
-    return manifest.plan.tp, str(folder), manifest.layout.file_names(manifest.plan)
+    same = {name: loading[name] for name in ("path", "adapter", "revision", "verify")}
+    options = LoadOptions(base=loading["config"], **same)
+    stored = StoredModel(options.open(), options)
+    largest, side_files = stored.largest_tp(), stored.side_files()
+    with side_files.opened() as folder:
+        if not has_tokenizer(folder.names()):
+            raise stored.no_tokenizer()
+    stored.refuse_added(is_processor_file)
+    return stored.manifest.plan.tp if stored.manifest else None, largest, side_files
 
 
 def _listen(host: str, port: int) -> "socket.socket":

@@ -9,22 +9,17 @@ from pathlib import Path
 from shardprep.base.dtypes import parse_dtype
 from shardprep.base.errors import explaining_os_errors
 from shardprep.base.file_names import MANIFEST
-from shardprep.base.json_files import dump_object
 from shardprep.base.messages import say
 from shardprep.base.sizes import parse_size
-from shardprep.checkpoints.licence import read_licence
-from shardprep.checkpoints.side_files import read_side_files
 from shardprep.checkpoints.with_config import parts_of
-from shardprep.encodings.encoding import encoding_names
 from shardprep.encodings.quantizing import check_quantize
 from shardprep.encodings.settings import activations_note, read_settings
-from shardprep.geometry.plan import check_tp, make_plan
+from shardprep.geometry.plan import check_tp
 from shardprep.layouts import choose_layout
 from shardprep.prepare.adapter import open_adapters
-from shardprep.prepare.adapter.lineage import admit
+from shardprep.prepare.conversion import convert
 from shardprep.prepare.reading import open_model, read_source
-from shardprep.shards.history import History, Step
-from shardprep.shards.manifest import Manifest
+from shardprep.shards.history import History
 from shardprep.shards.side_files import has_tokenizer
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.destination import Destination
@@ -107,61 +102,27 @@ def _prepare(
 
     location, adapters = open_model(model, revision, download, config), open_adapters(adapter)
     source = read_source(location, bool(adapters), keep=not (cast_to or quantize))
-    history = source.history or History(location.origin, read_licence(location))
-    if source.model.carried and not chosen.carries:
-        history = history._replace(carried_lost=True)
-    source = source.for_layout(chosen)
-    cast_to = source.dtype_for(cast_to)
+    words = None if tokenizer is None else open_location(tokenizer, ("tokenizer_config.json",))
+    made = convert(location, source, chosen, tp, part_size, cast_to, quantize, adapters, words)
+    history, trained = made.manifest.history, [adapter.location for adapter in adapters]
     destination = destination or open_destination(chosen.folder_name(history.origin.short_name, tp))
-    merged = admit(adapters, history)
-    prepared = source.model.changed(cast_to, quantize, adapters)
-    contents = chosen.arrange(prepared.contents(), tp)
-    plan = make_plan(contents.tensors, tp, part_size, chosen.module_of, contents.carried)
-
-    trained = [adapter.location for adapter in adapters]
-    words = _tokenizer_source(tokenizer, trained)
-    side_files = read_side_files(location, words, prepared.has_source_codes)
-    side_files |= {"config.json": dump_object(contents.config), **chosen.extra_files(plan)}
-    for note in source.notes:
+    for note in made.notes:
         say(note)
-    if source.model.has_source_codes and not prepared.has_source_codes:
-        names = " and ".join(encoding_names(source.model.encodings))
-        say(f"The source's {names} weights are dequantized, as --dtype or --quantize asks.")
-    is_for_its_engine = prepared.has_source_codes and chosen.engine != "DeepSpeed"
     unrounded = activations_note(read_settings(location, source.model.config))
-    if unrounded and not is_for_its_engine:
+    if unrounded and made.keeps_codes and chosen.engine == "DeepSpeed":
         say(unrounded)
-    if not has_tokenizer(side_files):
+    if not has_tokenizer(made.side_files):
         say(f"Warning: {location.label} has no tokenizer. To include one, add --tokenizer MODEL.")
-
-    history = history.then(Step(cast_to, quantize, merged))
-    draft = Manifest(
-        plan,
-        chosen,
-        contents.dtype,
-        contents.quantize,
-        contents.tied,
-        contents.encodings,
-        history,
-        contents.config,
-    )
     return _Split(
-        plan,
+        made.manifest.plan,
         chosen,
-        list(contents.tensors.values()),
-        source.files + [file for adapter in adapters for file in adapter.files],
-        side_files,
+        made.tensors,
+        made.files,
+        made.side_files,
         settings=json.dumps([location.origin.commit, [adapter.config for adapter in adapters]]),
         closing_name=MANIFEST,
-        closing=draft.completed,
+        closing=made.manifest.completed,
         sources=[*parts_of(location), words or location, *trained],
         destination=destination,
         history=history,
     )
-
-
-def _tokenizer_source(address: StrPath | None, adapters: list[Location]) -> Location | None:
-    if address is not None:
-        return open_location(address, ("tokenizer_config.json",))
-    # Training may have changed the chat template.
-    return next((one for one in reversed(adapters) if has_tokenizer(one.names())), None)

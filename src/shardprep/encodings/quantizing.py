@@ -14,6 +14,7 @@ from shardprep.encodings.stacks import is_routed
 from shardprep.families.blueprint import Blueprint
 from shardprep.geometry.cuts import Shape
 from shardprep.tensors.floats import look_up, scratch, widen
+from shardprep.tensors.rows import row_range
 from shardprep.tensors.tensor import Tensor
 
 
@@ -109,6 +110,12 @@ class _Codes(Tensor):
         if (first == 0 or not self._by_row) and not self._were_taken:
             self._scales = scales
 
+    def of_rows(self, start: int, stop: int) -> "_Codes | None":
+        """Of a matrix whose rows each have a scale, those alone."""
+        if not self._by_row or len(self.shape) != 2:
+            return None
+        return _Codes(self._quantizer, row_range(self._source, start, stop - start), 0, self._name)
+
     def take_scales(self) -> Array:
         scales, self._scales, self._were_taken = self._scales, None, True
         return self._measure() if scales is None else scales
@@ -150,6 +157,10 @@ class _Scales(Tensor):
     def __init__(self, codes: _Codes) -> None:
         super().__init__("F32", codes.scales_shape, codes.extent)
         self._codes = codes
+
+    def narrowed(self, start: int, stop: int) -> Tensor | None:
+        codes = self._codes.of_rows(start, stop)
+        return codes and _Scales(codes)
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
         scales = self._codes.take_scales().reshape(self.rows, self.width)

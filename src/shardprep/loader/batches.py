@@ -1,37 +1,47 @@
-"""Packs runs of bytes into batches that each fill one staging buffer, in as few reads as possible.
+"""Packs copies into batches that each fill one staging buffer, in as few reads as possible.
 
 Every read and every torch call hands over the GIL, which is slow to come back while another thread
 is building the model.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardprep.base.dtypes import Array
+from shardprep.geometry.cuts import Shape
 from shardprep.loader.copying import BYPASSES_CACHE, Read
 
 BATCH_BYTES = 2**24 if BYPASSES_CACHE else 2**23  # an ordinary copy gains from staying in cache
-_ALIGNMENT = 64  # a byte's place in the buffer matches its offset in the source, modulo this
+ALIGNMENT = 64  # a byte's place in the buffer matches its offset in the source, modulo this
 
 
 class Copy(NamedTuple):
-    """Whole pieces of one tensor that are neighbours in their source, and where they go."""
+    """Neighbouring bytes of one stored tensor, and the boxes of them that are wanted."""
 
     name: str
     dtype: torch.dtype  # as stored
-    target: Tensor  # flat
     read: Read
-    offset: int  # a multiple of the dtype's width
+    offset: int  # in bytes, and a multiple of the dtype's width
     piece_sizes: Sequence[int]  # bytes
-    hashes: Array | None  # to be filled, by piece
+    report: Callable[[Array], None] | None  # takes the pieces' hashes
+    strides: Shape  # of the stored elements
+    targets: Sequence[tuple[Tensor, int]]  # each with the place of its first element among them
 
     @property
-    def is_cast(self) -> bool:
-        return self.target.dtype != self.dtype
+    def size(self) -> int:
+        return sum(self.piece_sizes)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether its bytes, as they are, are those of one target."""
+        target = self.targets[0][0]
+        return (target.dtype, target.nbytes) == (self.dtype, self.size) and target.is_contiguous()
 
 
 @dataclass
@@ -47,26 +57,20 @@ class Span:
         return self.at + self.size
 
 
-class Packer:
-    def __init__(self) -> None:
-        self._batches: list[list[Span]] = []  # only the last still takes copies
+Batch = list[Span]
 
-    def add(self, copy: Copy) -> None:
-        """A copy is never divided, even if it is larger than a batch."""
-        offset, size = copy.offset, sum(copy.piece_sizes)
-        last = self._batches[-1][-1] if self._batches else None
-        if last is None or (at := last.end + (offset - last.end) % _ALIGNMENT) + size > BATCH_BYTES:
-            self._batches.append([Span(offset % _ALIGNMENT)])
+
+def pack(copies: Iterable[Copy]) -> list[Batch]:
+    """Source by source. A copy is never divided, even if it is larger than a batch."""
+    by_source, batches = defaultdict(list), list[Batch]()
+    for copy in copies:
+        by_source[copy.read].append(copy)
+    for copy in chain(*by_source.values()):
+        offset, size, last = copy.offset, copy.size, batches[-1][-1] if batches else None
+        if last is None or (at := last.end + (offset - last.end) % ALIGNMENT) + size > BATCH_BYTES:
+            batches.append([Span(offset % ALIGNMENT)])
         elif last.copies[0].read is not copy.read or last.copies[0].offset + last.size != offset:
-            self._batches[-1].append(Span(at))
-        span = self._batches[-1][-1]
-        span.copies.append(copy)
-        span.size += size
-
-    def take_full(self) -> list[list[Span]]:
-        full, self._batches = self._batches[:-1], self._batches[-1:]
-        return full
-
-    def take_all(self) -> list[list[Span]]:
-        batches, self._batches = self._batches, []
-        return batches
+            batches[-1].append(Span(at))
+        batches[-1][-1].copies.append(copy)
+        batches[-1][-1].size += size
+    return batches

@@ -57,8 +57,12 @@ def copy_bytes(target: Array, source: Array, piece_sizes: Sequence[int] = ()) ->
     return hashes[: len(piece_sizes)]
 
 
+def view_of(data: Array) -> Read:
+    return lambda buffer, offset: data[offset : offset + len(buffer)]
+
+
 def reader_of(file: File) -> Read:
-    return PartReader(file.path) if file.path else partial(_read, file)
+    return MappedFile(file.path) if file.path else partial(_read, file)
 
 
 def _read(file: File, buffer: Array, offset: int) -> Array:
@@ -68,8 +72,8 @@ def _read(file: File, buffer: Array, offset: int) -> Array:
     return buffer
 
 
-class PartReader:
-    """Gives views of a mapping, which is faster than `read`, for as long as the part seems cached.
+class MappedFile:
+    """Gives views of a mapping, which is faster than `read`, for as long as the file seems cached.
 
     Then it reads: a mapping answers a failed disk with a signal, where `read` gives an error. The
     file is opened on first use, and is closed and unmapped when the last reference to this goes.

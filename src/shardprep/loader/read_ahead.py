@@ -1,4 +1,4 @@
-"""Brings a rank's parts into the page cache. It checks nothing, and nothing relies on it."""
+"""Brings a rank's files into the page cache. It checks nothing, and nothing relies on it."""
 
 import os
 import sys
@@ -13,12 +13,14 @@ import msgspec
 from shardprep.base import limits
 from shardprep.base.errors import ShardprepError
 from shardprep.base.file_names import MANIFEST
-from shardprep.base.launch import find_launch, local_size
+from shardprep.base.launch import find_launch, local_rank, local_size
 from shardprep.base.workers import thread_count
+from shardprep.checkpoints.checkpoint import read_config, weight_files
 from shardprep.layouts.layout import RANK_FILE
 from shardprep.loader.memory import free_on_host
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.local import page_cache
+from shardprep.storage.local.folder import Folder
 
 SPAN_BYTES = 2**26
 
@@ -29,18 +31,31 @@ class _Head(msgspec.Struct):
     files: dict[str, msgspec.Raw] = {}
 
 
-def likely_parts(address: StrPath) -> list[Path]:
-    """Before the ranks have met: those of the rank that the launcher names, in a local folder."""
+def likely_files(
+    address: StrPath, tp: int | None = None, every_rank: bool = False
+) -> tuple[list[Path], bool]:
+    """Before the ranks have met: a local folder's, and whether all ranks read the same ones."""
     with suppress(OSError, ValueError, KeyError, RecursionError, ZeroDivisionError, ShardprepError):
-        manifest = Path(address, MANIFEST)
+        manifest, names = Path(address, MANIFEST), list[str]()
         if manifest.is_file() and manifest.stat().st_size <= limits.JSON_BYTES:
-            head, launch = msgspec.json.decode(manifest.read_bytes(), type=_Head), find_launch()
-            rank = int(os.environ.get("RANK") or (launch.rank if launch else 0))
-            own = Path(RANK_FILE.format(rank=rank % head.tp, part=0)).parent
-            names = sorted(name for name in map(Path, head.files) if name.parent == own)
-            parts = (Path(address, name) for name in names[: len(names) - head.carried_parts])
-            return [part.absolute() for part in parts if part.is_file()]
-    return []
+            head = msgspec.json.decode(manifest.read_bytes(), type=_Head)
+            for rank in _likely_ranks(head.tp, 1 if every_rank else tp or head.tp):
+                own = Path(RANK_FILE.format(rank=rank, part=0)).parent
+                parts = sorted(name for name in map(Path, head.files) if name.parent == own)
+                names += map(str, parts[: len(parts) - head.carried_parts])
+        elif Path(address).exists():
+            folder = Folder(Path(address))
+            names, address = weight_files(folder, read_config(folder)), folder.path
+        paths = (Path(address, name).absolute() for name in names)
+        return [path for path in paths if path.is_file()], not manifest.is_file()
+    return [], False
+
+
+def _likely_ranks(stored: int, tp: int) -> range:
+    """The stored ranks whose shares overlap that of the rank which the launcher names."""
+    launch = find_launch()
+    rank = int(os.environ.get("RANK") or (launch.rank if launch else 0)) % tp
+    return range(rank * stored // tp, min(-(-(rank + 1) * stored // tp), limits.RANKS))
 
 
 class ReadAhead:
@@ -51,20 +66,21 @@ class ReadAhead:
         self._spans: deque[tuple[Path, int, int]] = deque()
         self.threads: list[threading.Thread] = []
 
-    def start(self, paths: Iterable[Path]) -> None:
-        """In place of any others."""
+    def start(self, paths: Iterable[Path], shared: bool = False) -> None:
+        """In place of any others. A host's ranks take turns at the spans of `shared` files."""
         paths = list(paths)
         if paths == self._paths or sys.platform != "linux":
             return
         self.close()
         self._paths = paths
         with suppress(OSError, RuntimeError):  # a file has gone, or no thread is to be had
-            room = free_on_host() // 2 // local_size()
+            room, spans = free_on_host() // 2 // (1 if shared else local_size()), []
             for path in paths:
                 size = min(path.stat().st_size, room)
                 room -= size
                 starts = range(0, size, SPAN_BYTES)
-                self._spans += [(path, at, min(size, at + SPAN_BYTES)) for at in starts]
+                spans += [(path, at, min(size, at + SPAN_BYTES)) for at in starts]
+            self._spans += spans[local_rank() :: local_size()] if shared else spans
             for _ in range(min(thread_count(), len(self._spans))):
                 thread = threading.Thread(target=self._work, daemon=True)
                 thread.start()

@@ -1,4 +1,4 @@
-"""Moves bytes into a rank's tensors on several threads."""
+"""Moves bytes into tensors on several threads, through a few pinned buffers."""
 
 import threading
 from collections import deque
@@ -11,26 +11,30 @@ import torch
 from shardprep.base.dtypes import NUMPY, Array
 from shardprep.base.workers import thread_count
 from shardprep.loader import batches
-from shardprep.loader.batches import Copy, Packer, Span
+from shardprep.loader.batches import Batch, Copy, Span, pack
 from shardprep.loader.copying import copy_bytes
 from shardprep.tensors.cast import overflow
 
 TORCH_TYPES: dict[str, torch.dtype] = {
     code: getattr(torch, dtype.name) for code, dtype in NUMPY.items()
 }
+_PACKED_AT_ONCE = 4  # batches: enough to find the neighbours among several files' copies
 
 
 class Transfer:
     """Its threads end whenever nothing is queued, so one that is abandoned leaves none behind."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._staging = device, Staging(device, thread_count())
-        self._packer = Packer()
-        self._queue: deque[tuple[list[Span], torch.cuda.Event | None]] = deque()
+        self._device, self._staging = device, _Staging(device, thread_count())
+        self._waiting: list[Copy] = []
+        self._waiting_bytes = 0
+        # Each job is for one thread, with an event after which its targets may be written.
+        self._queue: deque[tuple[Iterable[Batch], torch.cuda.Event | None]] = deque()
         self._threads: set[threading.Thread] = set()
         self._most_threads = thread_count()
         self._lock = threading.Lock()  # for the queue and the threads
         self._failures: list[BaseException] = []
+        self._closing = False
 
     def leave_a_core(self) -> None:
         """Use one thread fewer until `finish`, for a caller that has work of its own meanwhile."""
@@ -44,13 +48,20 @@ class Transfer:
 
     def submit(self, copies: Iterable[Copy]) -> None:
         for copy in copies:
-            self._packer.add(copy)
-        self._send(self._packer.take_full())
+            self._waiting.append(copy)
+            self._waiting_bytes += copy.size
+            if self._waiting_bytes >= _PACKED_AT_ONCE * batches.BATCH_BYTES:
+                self._send_waiting()
+
+    def submit_stream(self, copies: Iterable[Copy]) -> None:
+        """One thread draws these, and finishes each before it draws the next."""
+        self._send([(batch for copy in copies for batch in pack([copy]))])
 
     def finish(self) -> None:
+        """More may be submitted afterwards."""
         self._most_threads = thread_count()
         try:
-            self._send(self._packer.take_all())
+            self._send_waiting()
             self._join()
             if self._failures:
                 raise self._failures[0]
@@ -59,10 +70,10 @@ class Transfer:
 
     def close(self) -> None:
         """Abandon whatever has not been copied yet."""
-        with self._lock:
-            self._queue.clear()
+        self._closing = True
         self._join()
-        self._packer = Packer()
+        self._queue.clear()
+        self._waiting, self._waiting_bytes, self._closing = [], 0, False
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
@@ -72,80 +83,54 @@ class Transfer:
         for thread in threads:
             thread.join()
 
-    def _send(self, ready: list[list[Span]]) -> None:
+    def _send_waiting(self) -> None:
+        ready, self._waiting, self._waiting_bytes = pack(self._waiting), [], 0
+        self._send([[batch] for batch in ready])
+
+    def _send(self, jobs: Sequence[Iterable[Batch]]) -> None:
         # The caller's stream may still have work on the targets: their last use, or the NaNs
         # with which `torch.empty` fills them under deterministic algorithms.
-        on_gpu = ready and self._device.type == "cuda"
+        on_gpu = jobs and self._device.type == "cuda"
         allocated = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
         with self._lock:
-            self._queue += [(batch, allocated) for batch in ready]
+            self._queue += [(job, allocated) for job in jobs]
             for _ in range(min(len(self._queue), self._most_threads - len(self._threads))):
                 thread = threading.Thread(target=self._work)
                 thread.start()
                 self._threads.add(thread)
 
     def _work(self) -> None:
-        while job := self._next_job():
-            batch, allocated = job
+        while found := self._next_job():
+            job, allocated = found
             try:
                 if allocated:
                     _own_stream(self._device).wait_event(allocated)
-                self._copy(batch)
+                for batch in job:
+                    self._copy(batch)
+                    if self._failures or self._closing:
+                        break
             except BaseException as error:
                 self._failures.append(error)
 
-    def _next_job(self) -> tuple[list[Span], torch.cuda.Event | None] | None:
+    def _next_job(self) -> tuple[Iterable[Batch], torch.cuda.Event | None] | None:
         with self._lock:
-            if self._queue and not self._failures:
+            if self._queue and not (self._failures or self._closing):
                 return self._queue.popleft()
             self._threads.remove(threading.current_thread())
             return None
 
     @torch.inference_mode()
-    def _copy(self, batch: list[Span]) -> None:
+    def _copy(self, batch: Batch) -> None:
         with self._staging.borrow(max(batches.BATCH_BYTES, batch[-1].end)) as buffer:
             for span in batch:
-                if all(copy.target.is_cpu and not copy.is_cast for copy in span.copies):
+                if all(copy.targets[0][0].is_cpu and copy.is_direct for copy in span.copies):
                     for copy in span.copies:
-                        _read_into(copy.target.view(torch.uint8).numpy(), [copy])
+                        _read_into(copy.targets[0][0].view(-1).view(torch.uint8).numpy(), [copy])
                 else:
                     _read_through(buffer[span.at : span.end], span)
 
 
-def _own_stream(device: torch.device) -> torch.cuda.Stream:
-    """A new thread starts on the default stream."""
-    if torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream())
-    return torch.cuda.current_stream(device)
-
-
-def _read_into(buffer: Array, copies: Sequence[Copy]) -> None:
-    """With one read. Neighbours come from one source, so either all are hashed or none."""
-    sizes = [size for copy in copies if copy.hashes is not None for size in copy.piece_sizes]
-    hashes = copy_bytes(buffer, copies[0].read(buffer, copies[0].offset), sizes)
-    for copy in copies:
-        if copy.hashes is not None:
-            copy.hashes[:], hashes = hashes[: len(copy.hashes)], hashes[len(copy.hashes) :]
-
-
-def _read_through(buffer: Array, span: Span) -> None:
-    _read_into(buffer, span.copies)
-    for copy in span.copies:
-        size, target = sum(copy.piece_sizes), copy.target
-        data, buffer = buffer[:size], buffer[size:]
-        if not len(data):
-            continue
-        stored = torch.frombuffer(data, dtype=copy.dtype)  # unlike a view, keeps the GIL
-        if copy.is_cast:
-            stored = stored.to(target.device, non_blocking=target.is_cuda)
-        target.copy_(stored, non_blocking=target.is_cuda)
-        narrowed = copy.is_cast and target.dtype == torch.float16
-        if narrowed and (target.isinf() & stored.isfinite()).any():
-            raise overflow(copy.name, "F16")
-
-
-class Staging:
+class _Staging:
     """One more buffer than threads, oldest first, so that the GPU has had time to empty it."""
 
     def __init__(self, device: torch.device, threads: int) -> None:
@@ -167,3 +152,37 @@ class Staging:
         finally:
             copied = torch.cuda.current_stream().record_event() if self._pinned else None
             self._free.append((buffer, copied))
+
+
+def _own_stream(device: torch.device) -> torch.cuda.Stream:
+    """A new thread starts on the default stream."""
+    if torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream())
+    return torch.cuda.current_stream(device)
+
+
+def _read_into(buffer: Array, copies: Sequence[Copy]) -> None:
+    """With one read. Neighbours come from one source, so either all are hashed or none."""
+    sizes = [size for copy in copies if copy.report for size in copy.piece_sizes]
+    hashes = copy_bytes(buffer, copies[0].read(buffer, copies[0].offset), sizes)
+    for copy in copies:
+        if copy.report:
+            copy.report(hashes[: len(copy.piece_sizes)])
+            hashes = hashes[len(copy.piece_sizes) :]
+
+
+def _read_through(buffer: Array, span: Span) -> None:
+    _read_into(buffer, span.copies)
+    for copy in span.copies:
+        data, buffer = buffer[: copy.size], buffer[copy.size :]
+        stored = torch.frombuffer(data, dtype=copy.dtype)  # unlike a view, keeps the GIL
+        if not copy.is_direct:  # the device casts and rearranges faster
+            device = copy.targets[0][0].device
+            stored = stored.to(device, non_blocking=device.type == "cuda")
+        for target, first in copy.targets:
+            values = stored.as_strided(target.shape, copy.strides, first)
+            target.copy_(values, non_blocking=target.is_cuda)
+            is_narrowed = target.dtype == torch.float16 != copy.dtype and copy.dtype.itemsize > 1
+            if is_narrowed and (target.isinf() & values.isfinite()).any():
+                raise overflow(copy.name, "F16")

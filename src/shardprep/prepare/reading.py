@@ -37,6 +37,7 @@ from shardprep.prepare.partial import advice_on_mismatch, model_stored
 from shardprep.prepare.quantized import declared_weights, folded
 from shardprep.shards.edits import check_edits
 from shardprep.shards.history import History
+from shardprep.shards.manifest import Manifest
 from shardprep.shards.old_formats import stored_form
 from shardprep.shards.parsing import read_manifest
 from shardprep.storage.addresses import StrPath
@@ -129,12 +130,14 @@ def read_shards(
     location: Location,
     keep: bool = True,
     vet: Callable[[Blueprint, dict[str, Any]], None] = lambda *_: None,
+    opened: tuple[Manifest, Checkpoint] | None = None,
 ) -> Source:
     """By default also those of a model that would not load, since any shards can be merged."""
-    manifest = read_manifest(location)
+    manifest = opened[0] if opened else read_manifest(location)
     check_edits(manifest, config := read_config(location), location.label)
     config = manifest.layout.restore_config(config)
-    blueprint, checkpoint = families.describe(config), read_shard_folder(location, manifest)
+    blueprint = families.describe(config)
+    checkpoint = opened[1] if opened else read_shard_folder(location, manifest)
     vet(blueprint, config)
     stored, (as_stored, encodings) = checkpoint.tensors, stored_form(manifest, blueprint)
     if not keep:

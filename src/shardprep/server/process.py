@@ -9,15 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import uvicorn
 
 from shardprep.base.errors import ShardprepError, UsageError
 from shardprep.base.messages import say
+from shardprep.loader.source import SideFiles
 from shardprep.parallel.ranks import forking
-from shardprep.storage.local.folder import Folder
 
 _DRAIN_SECONDS = 60
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs
@@ -25,10 +24,10 @@ _IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep the
 
 @dataclass(frozen=True)
 class ServerOptions:
-    shards: str
-    revision: str | None
-    tp: int
-    side_files: str  # a local folder with the config and the tokenizer
+    loading: dict[str, Any]  # the arguments of `Shards`
+    stored_tp: int | None
+    largest_tp: int
+    side_files: SideFiles
     name: str
     replicas: int | None
     max_requests: int | None
@@ -38,11 +37,13 @@ class ServerOptions:
 
 def run(options: ServerOptions, listener: socket.socket) -> None:
     gpus = forking.usable_gpus()
-    count = count_replicas(options.shards, options.tp, options.replicas, gpus)
+    most = min(max(1, gpus // (options.replicas or 1)), options.largest_tp)
+    tp = options.loading["tp"] or options.stored_tp or most
+    count = count_replicas(options.loading["path"], tp, options.replicas, gpus)
     if not gpus:
         forking.use_the_cpu()
     os.register_at_fork(after_in_child=listener.close)
-    with _launched(options, count) as launched:
+    with _launched(options, tp, count) as launched:
         for number, (world, _) in enumerate(launched):
             say(describe(number, world.pids, gpus))
         # While the ranks load.
@@ -52,7 +53,8 @@ def run(options: ServerOptions, listener: socket.socket) -> None:
 
         members = [Replica(number, *both) for number, both in enumerate(launched)]
         replicas = Replicas(members, options.max_requests or 256 * count)
-        prompter = Prompter(Folder(Path(options.side_files)))
+        with options.side_files.opened() as folder:
+            prompter = Prompter(folder)
         config = uvicorn.Config(
             make_app(options.name, replicas, prompter, options.api_key),
             lifespan="off",
@@ -67,7 +69,7 @@ def run(options: ServerOptions, listener: socket.socket) -> None:
 
 @contextmanager
 def _launched(
-    options: ServerOptions, count: int
+    options: ServerOptions, tp: int, count: int
 ) -> Iterator[list[tuple[forking.ForkedWorld, socket.socket]]]:
     """Each replica's ranks, and the server's end of a connection to its rank 0."""
     # Only now, since DeepSpeed picks its device as it is imported.
@@ -76,10 +78,10 @@ def _launched(
     import_module("transformers.utils.logging").set_verbosity_error()  # warnings may quote prompts
     from shardprep.server.ranks import Assignment, serve_rank
 
-    common = options.shards, options.revision, options.cache_tokens
+    common = options.loading, options.cache_tokens
     assignments, ours, theirs = [], [], list[socket.socket]()
     for _ in range(count):
-        uppers, lowers = zip(*(socket.socketpair() for _ in range(options.tp)), strict=True)
+        uppers, lowers = zip(*(socket.socketpair() for _ in range(tp)), strict=True)
         ranks = [Assignment(*common, lowers[0], list(uppers[1:]))]
         assignments.append(ranks + [Assignment(*common, end, []) for end in lowers[1:]])
         ours.append(uppers[0])
@@ -135,10 +137,7 @@ def count_replicas(shards: str, tp: int, wanted: int | None, gpus: int) -> int:
     if tp <= gpus:
         cures.append(f"shardprep serve {path} --replicas {gpus // tp}")
     if smaller := gpus // wanted:
-        cures.append(
-            f"shardprep split --model {path} --tp {smaller} --output shards-tp{smaller} && "
-            f"shardprep serve shards-tp{smaller} --replicas {wanted}"
-        )
+        cures.append(f"shardprep serve {path} --tp {smaller} --replicas {wanted}")
     if tp > gpus:
         cures.append(f"CUDA_VISIBLE_DEVICES= shardprep serve {path}  # on the CPU")
     raise UsageError(

@@ -24,8 +24,7 @@ _STORED_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalt
 
 
 class Assignment(NamedTuple):
-    shards: str
-    revision: str | None
+    loading: dict[str, Any]  # the arguments of `Shards`
     cache_tokens: int | None
     superior: socket.socket  # to the server for rank 0, and to rank 0 for the others
     followers: list[socket.socket]
@@ -33,7 +32,7 @@ class Assignment(NamedTuple):
 
 def serve_rank(assignment: Assignment) -> NoReturn:
     transformers.logging.set_verbosity_error()  # again, for a rank that was not forked
-    shards = Shards(assignment.shards, revision=assignment.revision)
+    shards = Shards(**assignment.loading)
     model = engine_of(shards).module
     if not model.can_generate():
         raise ShardprepError(f"{type(model).__name__} does not generate text. Use shardprep.load.")

@@ -27,9 +27,13 @@ from shardprep.storage.location import Location, Unavailable
 T = TypeVar("T")
 
 
+class MissingFile(ShardprepError):
+    """One that the manifest lists."""
+
+
 def check_size(location: Location, name: str, size: int) -> File:
     if not location.has(name):
-        raise ShardprepError(f"{location.label}/{name} is missing. Copy or download it again.")
+        raise MissingFile(f"{location.label}/{name} is missing. Copy or download it again.")
     file = location.file(name)
     if file.size != size:
         raise ShardprepError(
@@ -63,13 +67,9 @@ def check_side_files(folder: Location, manifest: Manifest) -> None:
     for name in manifest.side_files:
         try:
             mending(folder, name, partial(check_whole_file, folder, manifest, name))
-        except Unavailable:
+        except (MissingFile, Unavailable):
             raise
         except ShardprepError:
-            if not folder.has(name):
-                raise ShardprepError(
-                    f"{folder.label}/{name} is missing. Copy or download it again."
-                ) from None
             raise ShardprepError(
                 f"{folder.label}/{name} is damaged, or was changed after the split: it fails its "
                 f"checksum. Copy or download it again. {_to_keep(name)}".rstrip()

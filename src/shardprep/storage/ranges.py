@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shardprep.base.workers import in_background
 from shardprep.storage.files import Cursor, File
+from shardprep.storage.local.file import LocalFile
 
 RANGE_BYTES = 2**22
 _WORTH_A_REQUEST = 2**18  # bytes
@@ -32,6 +33,8 @@ class RangedFile(File):
         self._gathered.append((start, stop))
 
     def _open(self, start: int, stop: int) -> Cursor:
+        if self.path:  # of a copy that was fetched after this was opened
+            return LocalFile(self.path)._open(start, stop)
         for first, last in self._gathered:
             if first <= start < stop <= last:
                 return _InMemory(_fetch_gathered(self, first, last), first)

@@ -13,10 +13,10 @@ from shardprep.tensors.tensor import Tensor
 class Cast(Tensor):
     def __init__(self, source: Tensor, dtype: str, name: str) -> None:
         super().__init__(dtype, source.shape, source.extent)
-        self._source, self._name = source, name
+        self.source, self._name = source, name
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
-        for block, (_, out) in zip(self._source.blocks(first), self.buffers(first), strict=True):
+        for block, (_, out) in zip(self.source.blocks(first), self.buffers(first), strict=True):
             convert(block, out)
             if out.itemsize <= block.itemsize and not all_finite(out):  # widening can't overflow
                 self._check_range(block, out)

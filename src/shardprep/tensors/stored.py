@@ -11,7 +11,7 @@ from shardprep.base.dtypes import WIDTH, Array, raw_bytes
 from shardprep.geometry.cuts import Shape
 from shardprep.storage.crc import ZipMember
 from shardprep.storage.files import Extent, File
-from shardprep.tensors.tensor import Tensor
+from shardprep.tensors.tensor import Placement, Tensor
 
 Fill = Callable[[Array], None]  # puts the next elements in a contiguous array
 
@@ -55,6 +55,10 @@ class Stored(Flat):
             for _, block in self.buffers(first):
                 fill(block)
                 yield block
+
+    def placement(self) -> Placement:
+        start = self._file, self._base() + self._offset
+        return Placement(None, 1, lambda _: start, check=self.member.check if self.member else None)
 
     @contextmanager
     def reading(self, skipped: int = 0) -> Iterator[Fill]:

@@ -1,14 +1,27 @@
 """A tensor that is never held whole: sources and views alike hand out blocks of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from shardprep.base.dtypes import NUMPY, WIDTH, Array
-from shardprep.geometry.cuts import Shape, matrix_shape, rows_per_block
-from shardprep.storage.files import Extent
+from shardprep.geometry.cuts import Cut, Shape, matrix_shape, rows_per_block
+from shardprep.storage.files import Extent, File
+
+Note = Callable[[int, int, Array], None]  # a stored rank, a block, and its hashes from there on
+
+
+class Placement(NamedTuple):
+    """Where a tensor's own bytes lie: a row-major share for each of `tp` stored ranks."""
+
+    cut: Cut | None
+    tp: int
+    start: Callable[[int], tuple[File, int]]  # by rank
+    note: Note | None = None  # if its pieces have hashes: takes those of the ones that are read
+    check: Callable[[], None] | None = None  # if a CRC covers it: reads all that this covers
 
 
 class Tensor(ABC):
@@ -29,6 +42,14 @@ class Tensor(ABC):
 
         Each is the caller's to read or overwrite until it asks for the next.
         """
+
+    def placement(self) -> Placement | None:
+        """None if its values are computed, and can be had only from `blocks`."""
+        return None
+
+    def narrowed(self, start: int, stop: int) -> "Tensor | None":
+        """That range of its first axis, if it costs less than the blocks that hold it."""
+        return None
 
     @property
     def nbytes(self) -> int:

@@ -7,10 +7,11 @@ import torch
 from shardprep.base.errors import ShardprepError
 from shardprep.base.messages import say
 from shardprep.encodings.settings import activations_note, read_settings, without_settings
+from shardprep.engines.deepspeed.opening import RankSource
+from shardprep.engines.deepspeed.reader import Reader
 from shardprep.engines.deepspeed.receiver import Receiver
 from shardprep.engines.deepspeed.slots import check_room, dtypes_of, make_slots
 from shardprep.families.blueprint import Blueprint
-from shardprep.loader.stored_share import RankFiles
 from shardprep.parallel.lockstep.replica import keep_in_step
 from shardprep.parallel.model.packing import Packing
 from shardprep.parallel.model.skeleton import build_skeleton
@@ -26,7 +27,8 @@ class Choices(NamedTuple):
 
 
 def build_model(
-    files: RankFiles,
+    source: RankSource,
+    reader: Reader,
     config: dict[str, Any],
     blueprint: Blueprint,
     choices: Choices,
@@ -35,9 +37,9 @@ def build_model(
     device: torch.device,
     free: int | None,
 ) -> Any:
-    manifest = files.manifest
-    with world.together():
-        settings = read_settings(files.folder, config)
+    manifest, side_files = source.model.manifest, source.model.side_files
+    with world.together(), side_files.opened() as folder:
+        settings = read_settings(folder, config)
         settings.check_shards(manifest.encodings.values())
         if world.rank == 0 and (note := activations_note(settings, choices.round_activations)):
             say(note)
@@ -47,13 +49,18 @@ def build_model(
         if choices.attn_implementation:
             options["attn_implementation"] = choices.attn_implementation
         model = build_skeleton(
-            files.folder.path, without_settings(config), blueprint, choices.dtype, options
+            folder.path,
+            side_files.name,
+            without_settings(config),
+            blueprint,
+            choices.dtype,
+            options,
         )
         cut_model(model, blueprint, logical, group, device)
         packing.empty(model, dtypes_of(model))
         slots = make_slots(model, packing, manifest, group.rank, device)
         check_room(slots, packing, manifest, free, device)
-    receiver = Receiver(model, slots, packing, files, world, device)
+    receiver = Receiver(model, slots, packing, source, reader, world, device)
     if choices.cuda_graph and has_graphs(device) and model.can_generate():
         from shardprep.decode.generate import GraphDecoder
 

@@ -78,13 +78,15 @@ def _answer(request: dict[str, Any]) -> str:
 
     from shardprep.engines.deepspeed.shards import Shards, engine_of
 
-    shards = Shards(request["shards"], revision=request["revision"])
+    shards = Shards(**request["loading"])
     with _explained("The stored tokenizer does not load", _OTHER_TOKENIZER):
         tokenizer = shards.tokenizer()
     ids = _encode(tokenizer, request["prompt"], request["raw"]).to(shards.device)
-    with _explained("transformers refuses config.json", "Restore it from the original model."):
-        folder = Path(shards.checkpoint).parent
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with (
+        _explained("transformers refuses config.json", "Restore it from the original model."),
+        shards._source.model.side_files.opened() as folder,
+    ):
+        config = transformers.AutoConfig.from_pretrained(folder.path, trust_remote_code=False)
     room = _room_for_answer(ids, config)
     model = engine_of(shards).module
     if not model.can_generate():
@@ -105,10 +107,17 @@ def _run_ranks(request: dict[str, Any]) -> str:
     with no_collections():
         from shardprep.parallel.ranks import forking
 
-        tp, gpus = request["tp"], forking.usable_gpus()
+        given, gpus = request["loading"]["tp"], forking.usable_gpus()
+        tp = given or request["stored_tp"] or min(max(1, gpus), request["largest_tp"])
+        if given and 0 < gpus < tp:
+            raise ShardprepError(
+                f"--tp {tp} needs {tp} GPUs, and {gpus} are usable. Give --tp {gpus}, or run on "
+                "the CPU with CUDA_VISIBLE_DEVICES set to nothing."
+            )
         if gpus < tp:
             forking.use_the_cpu()
-            say(f"These shards need {tp} GPU(s) and {gpus} are usable, so this runs on the CPU.")
+            offer = f" To use them, add --tp {gpus}." * bool(gpus)
+            say(f"This needs {tp} GPU(s) and {gpus} are usable, so it runs on the CPU.{offer}")
         for module in _FOR_EVERY_RANK:
             import_module(module)
     with forking.launch(_answer, [[request] * tp]) as (world,):

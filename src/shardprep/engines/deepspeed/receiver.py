@@ -7,20 +7,20 @@ moves it to the device afterwards; both reach `_apply`, and the move installs th
 """
 
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardprep.base.dtypes import Array
 from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.garbage import skip_full_collections
+from shardprep.engines.deepspeed.opening import RankSource
+from shardprep.engines.deepspeed.reader import Reader
 from shardprep.engines.deepspeed.slots import Slot, share_bytes
 from shardprep.layouts.deepspeed import RECEIVER
 from shardprep.layouts.layout import digest_name
-from shardprep.loader.stored_share import RankFiles, StoredShare
-from shardprep.loader.transfer import Transfer
 from shardprep.parallel.model.packing import Packing
 from shardprep.parallel.model.skeleton import computed_buffers
 from shardprep.parallel.ranks.world import World
@@ -65,7 +65,8 @@ class Receiver(nn.Module):
         model: Any,
         slots: list[Slot],
         packing: Packing,
-        files: RankFiles,
+        source: RankSource,
+        reader: Reader,
         world: World,
         device: torch.device,
     ) -> None:
@@ -74,17 +75,16 @@ class Receiver(nn.Module):
         self._dtype, self._packing = model.config.dtype, packing
         self._computed = computed_buffers(model)  # as they are before DeepSpeed rounds them
         self._restore_alibi = _alibi_restorer(model.base_model)
-        self._transfer: Transfer | None = None
-        self._share = StoredShare(files)
+        self._reader: Reader | None = reader
         self._problem: ShardprepError | None = None
         self._restore_collector: Callable[[], object] = lambda: None
-        self._files_to_come = len(files.parts)
+        self._files_to_come = len(source.parts)
         self._cast_seen = self._met_the_others = self.loaded = False
 
         inlets = {slot.name: partial(self._receive, index) for index, slot in enumerate(slots)}
-        for index, (part, file) in enumerate(files.parts):
-            digest = files.manifest.files[part.name].checksum
-            inlets[digest_name(index)] = partial(self._receive_digest, index, digest, file.name)
+        for index, part in enumerate(source.parts if source.is_as_stored else ()):
+            digest, name = source.model.manifest.files[part.name].checksum, part.file.name
+            inlets[digest_name(index)] = partial(self._receive_digest, index, digest, name)
         self._awaited = dict.fromkeys(inlets)
         buffers: dict[str, Any] = self._buffers
         buffers.update({name: _Inlet(receive) for name, receive in inlets.items()})
@@ -99,10 +99,12 @@ class Receiver(nn.Module):
         if not self.loaded:
             raise ShardprepError(f"This model has no weights yet. {HOW_TO_LOAD}")
 
-    def rely_on(self, share: StoredShare, transfer: Transfer) -> None:
-        """In place of DeepSpeed: this transfer is filling every slot."""
-        self._share, self._transfer = share, transfer
+    def read_directly(self) -> None:
+        """In place of DeepSpeed, which then finds nothing to copy into, whatever it opens."""
+        assert self._reader
         self._awaited.clear()
+        self._buffers.clear()
+        self._reader.fill(self.slots)
 
     def abandon(self, error: Exception) -> None:
         """DeepSpeed raised on this rank. The others may be waiting to install."""
@@ -119,18 +121,14 @@ class Receiver(nn.Module):
                 f"{list(slot.shape)}: these are another rank's or split's files. {HOW_TO_LOAD}"
             )
             return
-        mapped = tensor.reshape(-1).view(torch.uint8).numpy()
-
-        def from_mapped_file(buffer: Array, offset: int) -> Array:
-            return mapped[offset : offset + len(buffer)]
-
-        if self._transfer is None:
+        assert self._reader
+        if self._files_to_come:
             # DeepSpeed makes one after each file, which stalls the copying threads for 0.3 s.
             self._restore_collector = skip_full_collections(self._files_to_come)
-            self._transfer = Transfer(self._device)
-            self._transfer.reserve(share_bytes(self.slots))
+            self._reader.loader.transfer.reserve(share_bytes(self.slots))
+            self._files_to_come = 0
         try:
-            self._transfer.submit(self._share.copies(index, slot.target(), from_mapped_file))
+            self._reader.submit(index, slot.target(), tensor.reshape(-1).view(torch.uint8).numpy())
             self._awaited.pop(slot.name, None)
         except torch.OutOfMemoryError as error:
             self._problem = ShardprepError(f"{slot.name} did not fit: {error}")
@@ -161,17 +159,16 @@ class Receiver(nn.Module):
         self._restore_collector = lambda: None
         self._met_the_others = True
         with self._world.together():
-            transfer, self._transfer = self._transfer or Transfer(self._device), None
-            transfer.finish()
-            if self._problem:
-                raise self._problem
-            if self._awaited:
-                raise ShardprepError(f"{some_of(self._awaited)} never arrived. {HOW_TO_LOAD}")
-            while again := self._share.check():
-                for index in again:
-                    transfer.submit(self._share.copies(index, self.slots[index].target()))
-                transfer.finish()
-            self._share.places.clear()
+            reader, self._reader = self._reader, None
+            if reader is None:
+                raise ShardprepError("An earlier load of this model failed. Make a new one.")
+            with closing(reader):
+                reader.loader.wait()
+                if self._problem:
+                    raise self._problem
+                if self._awaited:
+                    raise ShardprepError(f"{some_of(self._awaited)} never arrived. {HOW_TO_LOAD}")
+                reader.loader.finish()
             for home in {slot.home for slot in self.slots if slot.home.owners}:
                 home.install()
             loose = {slot.name: slot.home for slot in self.slots if not slot.home.owners}

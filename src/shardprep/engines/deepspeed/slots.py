@@ -84,11 +84,12 @@ class Slot:
     stack: Stack | None
 
     def target(self) -> Tensor:
-        """Flat and contiguous."""
         tensor = self.home.tensor()
         if self.stack:
-            return tensor.view(self.stack.length, -1)[self.stack.index_in_stack]
-        return tensor.view(-1)
+            return tensor.view(self.stack.length, prod(self.shape))[self.stack.index_in_stack].view(
+                self.shape
+            )
+        return tensor
 
 
 def share_bytes(slots: list[Slot]) -> int:
@@ -186,5 +187,5 @@ def _larger_tp(slots: list[Slot], packing: Packing, manifest: Manifest, free: in
         kinds[codes[slot.home.dtype], axes] += 1
     for tp in range(manifest.plan.tp + 1, packing.blueprint.largest_tp + 1):
         if max(rank_bytes(kinds, tp)) <= 0.9 * free:
-            return f"tp={tp} would fit: reshard with `shardprep split --model <shards> --tp {tp}`."
+            return f"tp={tp} would fit: start that many ranks, and load with tp={tp}."
     return "No tp would fit. Free the GPU's memory, or ask `shardprep plan` what else would."

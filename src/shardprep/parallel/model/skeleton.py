@@ -23,6 +23,7 @@ _OUTSIDE = ("auto_map", "configuration_files", "attn_implementation", "experts_i
 
 def build_skeleton(
     folder: Path,
+    name: str,
     values: dict[str, Any],
     blueprint: Blueprint,
     dtype: torch.dtype,
@@ -38,7 +39,7 @@ def build_skeleton(
             config = transformers.AutoConfig.from_pretrained(
                 scratch, dtype=dtype, trust_remote_code=False
             )
-            config.name_or_path = str(folder)
+            config.name_or_path = name
             with torch.device("meta"):
                 model = getattr(transformers, blueprint.auto_class).from_config(
                     config, dtype=dtype, trust_remote_code=False, **options
@@ -46,11 +47,11 @@ def build_skeleton(
         except Exception as error:  # its checks raise every kind
             raise ShardprepError(
                 f"transformers {transformers.__version__} can't build this model "
-                f"({type(error).__name__}: {error!s:.400}). Correct that in {folder}/config.json, "
+                f"({type(error).__name__}: {error!s:.400}). Correct that in {name}/config.json, "
                 "or in the options of this call."
             ) from error
         if model.can_generate():
-            _read_generation_settings(model, folder, scratch)
+            _read_generation_settings(model, folder, name, scratch)
     _compute_buffers(model)
     return model.eval()
 
@@ -82,7 +83,7 @@ def _needs_eager(named: object, values: dict[str, Any]) -> bool:
     return named == "eager" or (bool(capped) and named not in (None, "sdpa"))
 
 
-def _read_generation_settings(model: Any, folder: Path, config_folder: str) -> None:
+def _read_generation_settings(model: Any, folder: Path, name: str, config_folder: str) -> None:
     """As `from_pretrained` does: from generation_config.json, or failing that from config.json."""
     read = transformers.GenerationConfig.from_pretrained
     try:
@@ -91,7 +92,7 @@ def _read_generation_settings(model: Any, folder: Path, config_folder: str) -> N
         except OSError:
             model.generation_config = read(config_folder, "config.json", _from_model_config=True)
     except (ValueError, TypeError, AttributeError) as error:
-        say(f"Warning: transformers rejects the generation settings in {folder}: {error!s:.400}")
+        say(f"Warning: transformers rejects the generation settings in {name}: {error!s:.400}")
         say("They are ignored. Correct them there, or pass your own to generate.")
 
 

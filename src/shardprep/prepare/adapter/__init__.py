@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -102,8 +103,13 @@ def _not_an_adapter(location: Location) -> ShardprepError:
 
 
 def open_adapters(
-    addresses: StrPath | Sequence[StrPath] | None, merged: Sequence[Origin] = ()
+    addresses: StrPath | Sequence[StrPath] | None,
+    merged: Sequence[Origin] = (),
+    *,
+    token: str | bool | None = None,
+    cache: StrPath | None = None,
 ) -> list[Adapter]:
     """One that is among those `merged` before is taken at the same commit."""
     given = [addresses] if isinstance(addresses, str | os.PathLike) else addresses or []
-    return [Adapter(open_location(one, (CONFIG,), recorded_commit(one, merged))) for one in given]
+    opened = partial(open_location, token=token, cache=cache)
+    return [Adapter(opened(one, (CONFIG,), recorded_commit(one, merged))) for one in given]

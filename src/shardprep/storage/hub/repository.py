@@ -79,8 +79,13 @@ class HubRepository(Location):
         with self._explaining():
             for marker in markers:
                 name = f"{subfolder}/{marker}" if subfolder else marker
-                with suppress(errors.RemoteEntryNotFoundError):
-                    path = self._download_at(name, pinned or revision)
+                # Once one is found, a Hub that can't be asked for another is no obstacle.
+                unasked: list[type[Exception]] = (
+                    [errors.LocalEntryNotFoundError] if self._snapshot else []
+                )
+                with suppress(errors.RemoteEntryNotFoundError, *unasked):
+                    commit = self._snapshot.name if self._snapshot else pinned or revision
+                    path = self._download_at(name, commit)
                     self._snapshot = path.parents[name.count("/")]
             self._commit = self._snapshot.name if self._snapshot else pinned or self._ask_commit()
         self.origin, self.pinned = Origin(repo, self._commit), self._commit

@@ -18,12 +18,12 @@ _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 
 
 class Folder(Location):
-    def __init__(self, path: Path, copy_of: Location | None = None) -> None:
+    def __init__(self, path: Path, copy_of: Location | None = None, label: str = "") -> None:
         self._copy_of = copy_of
         if path.is_file():
             self.chosen_file = None if stands_for_its_folder(path.name) else path.name
             path = path.parent
-        self.path, self.label = path, str(path)
+        self.path, self.label = path, label or str(path)
         self.origin = Origin(Path(os.path.abspath(path)).name)
         if cached := _SNAPSHOT.search(path.resolve().as_posix()):
             self.origin = Origin(cached[1].replace("--", "/"), cached[2])
@@ -52,7 +52,10 @@ class Folder(Location):
         return LocalFile(self.local_path(name))
 
     def for_loading(self, names: list[str]) -> Location:
-        return Folder(self.path.absolute(), self._copy_of)  # the script may change its directory
+        path = self.path.absolute() / (
+            self.chosen_file or ""
+        )  # the script may change its directory
+        return Folder(path, self._copy_of)
 
     def fetch(self, names: list[str]) -> Path:
         return self.path
