@@ -1,10 +1,19 @@
 """Shards in real ranks against a checkpoint in plain transformers."""
 
 from functools import cache
+from itertools import cycle
 
 import torch
 
-from support.models import logits_of, on_device, plain_model, prompts, relative_error, tokens_of
+from support.models import (
+    logits_of,
+    on_device,
+    plain_model,
+    prompts,
+    relative_error,
+    same_bits,
+    tokens_of,
+)
 from support.ranks import ROUTES, load_engine, outputs_of
 
 
@@ -43,3 +52,21 @@ def assert_matches(launch, source, shards, tolerance=1e-5):
             errors = relative_error(rank_logits, logits), relative_error(rank_steps, steps)
             assert all(error < tolerance for error in errors), f"{route}: off by {errors}"
             assert rank_tokens == tokens, f"{route}: the tokens differ"
+
+
+def _differences_from(direct, models, options):
+    def state(route, folder, **options):
+        model = load_engine(route, folder, **options).module
+        return model.state_dict() | {"logits": logits_of(model)}
+
+    expected, different = state("load", direct), []
+    for route, folder in zip(cycle(ROUTES), models):
+        found = state(route, folder, tp=torch.distributed.get_world_size(), **options)
+        different += expected.keys() ^ found.keys()
+        different += [name for name in found if not same_bits(found[name], expected[name])]
+    return different
+
+
+def assert_same_shares(launch, direct, models, **options):
+    """Each parameter and the logits have the bits that `direct` gives. Routes alternate."""
+    assert launch.run(_differences_from, direct, models, options) == [[]] * launch.size

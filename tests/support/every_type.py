@@ -5,7 +5,7 @@ import json
 import pytest
 
 import shardprep
-from support.comparing import assert_matches
+from support.comparing import assert_matches, assert_same_shares
 from support.flips import these_or_all
 from support.models import assert_same_tensors, plain_model, rank_files, read_tensors
 from support.tiny_configs import TINY_CONFIGS
@@ -34,6 +34,11 @@ def proof_of(names):
         )
         def test_matches_transformers(self, name, tp, ranks, tiny, tiny_shards):
             assert_matches(ranks(tp), tiny(name), tiny_shards(name, tp))
+
+        @pytest.mark.parametrize("name", at_two)
+        def test_loads_unsplit_and_from_another_tp(self, name, ranks, tiny, tiny_shards):
+            models = [tiny(name), tiny_shards(name, 3)][:: 1 if len(name) % 2 else -1]
+            assert_same_shares(ranks(2), tiny_shards(name, 2), models)
 
         @pytest.mark.parametrize("name", names)
         def test_merge_and_reshard_lose_nothing(self, name, tiny, tiny_shards, tmp_path):
