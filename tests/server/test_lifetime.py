@@ -119,16 +119,14 @@ def test_each_replica_has_the_next_gpus():
 @pytest.mark.parametrize(
     ("wanted", "gpus", "sum_"), [(2, 3, "2 replica(s) x tp=2 = 4 GPUs"), (None, 1, "= 2 GPUs")]
 )
-def test_a_placement_that_cannot_work_and_its_cures(wanted, gpus, sum_, shards, tmp_path):
+def test_a_placement_that_cannot_work_and_its_cures(wanted, gpus, sum_, shards):
     with pytest.raises(UsageError) as caught:
         count_replicas(str(shards), 2, wanted, gpus)
     explanation, *cures = str(caught.value).splitlines()
     assert f"{sum_}, and {gpus} are usable" in explanation and len(cures) == 2
     for cure in cures:
-        *splitting, serving = (shlex.split(part, comments=True) for part in cure.split("&&"))
-        for words in splitting:
-            cli(*words[1:], cwd=tmp_path)
+        serving = shlex.split(cure, comments=True)
         given = commands.commands["serve"].make_context("", serving[serving.index("serve") + 1 :])
-        tp = len(list((tmp_path / given.params["shards"]).glob("rank-*")))
+        assert given.params["shards"] == str(shards)
         visible = 0 if serving[0] == "CUDA_VISIBLE_DEVICES=" else gpus
-        assert tp and count_replicas("s", tp, given.params["replicas"], visible)
+        assert count_replicas("s", given.params["tp"] or 2, given.params["replicas"], visible)

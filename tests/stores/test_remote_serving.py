@@ -41,6 +41,11 @@ def test_serving_from_a_bucket(case, stored):
     assert served(stored(case[0])) == case[1]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated$")
+def test_serving_a_checkpoint_that_was_never_split(case, stored):
+    assert served(stored(case[0].with_name("source")), "--tp", 2) == case[1]
+
+
 def test_generating_from_a_bucket(case, stored):
     options = "--prompt", PROMPT, "--raw", "--max-new-tokens", COUNT
     assert cli("generate", stored(case[0]), *options).stdout == f"{case[1]}\n"

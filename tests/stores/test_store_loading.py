@@ -1,29 +1,13 @@
 """Real ranks load from a bucket, each its own files."""
 
-import os
 from contextlib import closing
-from unittest import mock
 
 import pytest
 
 from support.models import folder_bytes, logits_of, plain_model, relative_error, tokens_of
 from support.proxy import Proxy
-from support.ranks import ROUTES, outputs_of
-from support.stores import environment_for, is_cloud_variable
-
-
-def outputs_through(endpoints, route, shards, **options):
-    kept = {name: value for name, value in os.environ.items() if not is_cloud_variable(name)}
-    with mock.patch.dict(os.environ, kept | environment_for(endpoints[world_rank()]), clear=True):
-        return outputs_of(route, shards, **options)
-
-
-def world_rank():
-    return int(os.environ["RANK"])
-
-
-def weights_read(proxy):
-    return [r for r in proxy.requests if r.path.endswith(".safetensors")]
+from support.ranks import ROUTES
+from support.stores import outputs_through, weights_read
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -14,11 +14,13 @@ import urllib.error
 import urllib.request
 from email.utils import formatdate
 from pathlib import Path
+from unittest import mock
 
 import botocore.config
 import botocore.session
 
 from support.processes import free_port
+from support.ranks import outputs_of
 
 KEY_ID, SECRET = "AKIDOFTHETESTS", "the-secret-of-the-tests"
 AZURE_ACCOUNT, AZURE_KEY = "tests", "dGhlLXNlY3JldC1vZi10aGUtdGVzdHM="
@@ -169,3 +171,16 @@ class Azurite(_Server):
 def _place(url):
     bucket, _, key = url.partition("://")[2].partition("/")
     return {"Bucket": bucket, "Key": key}
+
+
+def outputs_through(endpoints, route, shards, **options):
+    """In a rank, which reaches the bucket through its own endpoint."""
+    kept = {name: value for name, value in os.environ.items() if not is_cloud_variable(name)}
+    with mock.patch.dict(
+        os.environ, kept | environment_for(endpoints[int(os.environ["RANK"])]), clear=True
+    ):
+        return outputs_of(route, shards, **options)
+
+
+def weights_read(proxy):
+    return [r for r in proxy.requests if r.path.endswith(".safetensors")]
