@@ -8,7 +8,7 @@ from benchmarks.measure import SHARDPREP, print_table, size_of, timed
 
 def _load_with_a_cast(label, folder):
     with launch.HostMemory() as host:
-        model = load.make_engine(label, folder, torch.bfloat16).module
+        model = load.make_model(label, folder, torch.bfloat16)
     return host.growth, launch.logits_of(model)
 
 
@@ -22,6 +22,7 @@ def main(options):
         (load.AUTOTP, source),
         (load.OURS, shards),
         (load.OUR_CHECKPOINT, shards),
+        (load.UNSPLIT, source),
     ):
         growths, logits = zip(
             *launch.in_ranks(load.TP, _load_with_a_cast, label, folder), strict=True

@@ -26,25 +26,14 @@ _TOKENS = 48
 _HEADER = ["", "ms a token", "over one read", "first call's extra, s", "logit error", "same tokens"]
 
 
-def llama_3_8b(layers, **changes):
-    return transformers.LlamaConfig(
-        intermediate_size=14336,
-        num_key_value_heads=8,
-        num_hidden_layers=layers,
-        vocab_size=128256,
-        max_position_embeddings=8192,
-        **changes,
-    )
-
-
 def _in_bfloat16(name, tensor):
     return {name: tensor.bfloat16()}
 
 
 def cases(layers):
     """Label -> the source's folder, config and encoding; the split's options; the contenders."""
-    dense = "llama", llama_3_8b(layers or 32, dtype="bfloat16"), _in_bfloat16
-    awq = llama_3_8b(layers or 32, dtype="float16", quantization_config=models.AWQ)
+    dense = "llama", models.llama_3_8b(layers or 32, dtype="bfloat16"), _in_bfloat16
+    awq = models.llama_3_8b(layers or 32, dtype="float16", quantization_config=models.AWQ)
     mixture = models.qwen3_30b_a3b(layers or 16)
     mixture.dtype = "bfloat16"
     return {

@@ -19,7 +19,6 @@ from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
 from benchmarks import launch, models
-from benchmarks.decode import llama_3_8b
 from benchmarks.measure import (
     SHARDPREP,
     in_shuffled_rounds,
@@ -136,7 +135,7 @@ def _report(title, runs):
 
 def main(options):
     shapes = {
-        "Llama-3-8B": llama_3_8b(options.layers or 32, dtype="float16"),
+        "Llama-3-8B": models.llama_3_8b(options.layers or 32, dtype="float16"),
         "OPT-13B": models.opt_13b(options.layers or 40),
     }
     for shape, config in shapes.items():

@@ -11,19 +11,30 @@ import torch
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that importing leaves CUDA free to fork
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "transformers.models.opt.modeling_opt"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "transformers.models.opt.modeling_opt",
+        "transformers.models.llama.modeling_llama",
+    ]
+)
+
+RIGHT = 0.15  # the logits' error: a wrong cut gives 0.3 or more
 
 
-def in_ranks(count, function, *args):
+def in_ranks(count, function, *args, cgroup=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with ProcessPoolExecutor(count, _CONTEXT, max_tasks_per_child=1) as pool:
-        futures = [pool.submit(_rank, rank, count, port, function, args) for rank in range(count)]
+        common = count, port, cgroup, function, args
+        futures = [pool.submit(_rank, rank, *common) for rank in range(count)]
         return [pickle.loads(future.result()) for future in futures]
 
 
-def _rank(rank, count, port, function, args):
+def _rank(rank, count, port, cgroup, function, args):
+    if cgroup:
+        (cgroup / "cgroup.procs").write_text(str(os.getpid()))
     os.environ.update(
         RANK=str(rank),
         WORLD_SIZE=str(count),

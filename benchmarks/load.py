@@ -1,14 +1,12 @@
-"""From the call to a ready engine on a GPU, then decoding, against DeepSpeed's own routes."""
+"""From the call to a ready model on a GPU, against transformers' and DeepSpeed's own routes."""
 
 import gc
 import os
 import re
-import shutil
 import statistics
 import sys
 import time
 from importlib.util import find_spec
-from itertools import pairwise
 
 import torch
 
@@ -27,44 +25,47 @@ from benchmarks.measure import (
 from shardprep.loader.copying import BYPASSES_CACHE
 
 TP = 4
-AUTOTP, STOCK = "from_pretrained, then AutoTP", "DeepSpeed's checkpoint= on the original files"
 OURS, OUR_CHECKPOINT = "shardprep.load", "checkpoint= on shards"
-CAST, INT8, READ = "shardprep.load(dtype=bfloat16)", "shardprep.load, int8", "plain parallel read"
-UNCHECKED = "shardprep.load(verify=False)"
-LIBRARY = "fastsafetensors, files to GPU only"
-_NEW_TOKENS = 6
+UNCHECKED, OTHER_TP = "shardprep.load(verify=False)", "shardprep.load(tp=4) of tp=8 shards"
+UNSPLIT, TP_PLAN = "shardprep.load of the checkpoint", 'transformers, tp_plan="auto"'
+AUTOTP, LIBRARY = "from_pretrained, then AutoTP", "fastsafetensors, files to GPU only"
+READ = "plain parallel read"
 _HEADER = [
     *("", "launches", "first load, s", "ratio", "second load, s", "ratio", "host GB a rank"),
-    *("GPU GB a rank", "over its weights", "logit error", "ms a token"),
+    *("GPU GB a rank", "over its weights", "logit error"),
 ]
 
 
-def make_engine(label, folder, dtype=torch.float16):
+def make_model(label, folder, dtype=torch.float16):
     import deepspeed
     import transformers
 
     import shardprep
 
-    parallel = {"tensor_parallel": {"tp_size": TP}, "dtype": dtype}
+    from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
+    if label in (TP_PLAN, AUTOTP) and torch.cuda.is_available():  # both take the GPU of this name
+        os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())
+    if label == TP_PLAN:
+        return from_pretrained(folder, dtype=dtype, tp_plan="auto")
     if label == AUTOTP:
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        return deepspeed.init_inference(model, **parallel)
-    if label == STOCK:
-        with torch.device("meta"):
-            config = transformers.AutoConfig.from_pretrained(folder)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        files = sorted(map(str, folder.glob("*.safetensors")))
-        checkpoint = {"type": "ds_model", "version": 1.0, "checkpoints": files}
-        return deepspeed.init_inference(model.eval(), checkpoint=checkpoint, **parallel)
+        parallel = {"tensor_parallel": {"tp_size": TP}, "dtype": dtype}
+        return deepspeed.init_inference(from_pretrained(folder, dtype=dtype), **parallel).module
     if label == OUR_CHECKPOINT:
         shards = shardprep.Shards(folder, dtype=dtype)
         model = shards.empty_model()
-        return deepspeed.init_inference(model, checkpoint=shards.checkpoint, **shards.options)
-    dtype = torch.bfloat16 if label == CAST else dtype
-    return shardprep.load(folder, dtype=dtype, verify=label != UNCHECKED)
+        return deepspeed.init_inference(
+            model, checkpoint=shards.checkpoint, **shards.options
+        ).module
+    options = {UNCHECKED: {"verify": False}, OTHER_TP: {"tp": TP}}.get(label, {})
+    return shardprep.load(folder, dtype=dtype, **options).module
 
 
-def _load_once(label, folder, decode):
+def wait_for_the_device():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def _load_once(label, folder):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with launch.HostMemory() as host:
@@ -72,30 +73,15 @@ def _load_once(label, folder, decode):
         if label == LIBRARY:
             _read_with_fastsafetensors(folder)
         else:
-            model = make_engine(label, folder).module
-        torch.cuda.synchronize()
+            model = make_model(label, folder)
+        wait_for_the_device()
         result = {"seconds": time.perf_counter() - started}
     result |= {"host": host.growth, "gpu": torch.cuda.max_memory_allocated() - before}
     if label != LIBRARY:
-        result["weights"] = sum(parameter.nbytes for parameter in model.parameters())
+        local = (getattr(one, "to_local", lambda one=one: one)() for one in model.parameters())
+        result["weights"] = sum(parameter.nbytes for parameter in local)
         result["logits"] = launch.logits_of(model)
-    if decode:
-        result["token"] = _milliseconds_per_token(model)
     return result
-
-
-def _milliseconds_per_token(model):
-    """The median gap between the steps of `generate`, which leaves out the prompt."""
-    moments, count = [], 1 + _NEW_TOKENS
-
-    def note_the_time(ids, scores):
-        torch.cuda.synchronize()
-        moments.append(time.perf_counter())
-        return scores
-
-    options = {"min_new_tokens": count, "max_new_tokens": count}
-    model.generate(launch.prompt("cuda"), logits_processor=[note_the_time], **options)
-    return 1000 * statistics.median(after - before for before, after in pairwise(moments))
 
 
 def _read_with_fastsafetensors(folder):
@@ -112,13 +98,13 @@ def _load_in_fresh_ranks(label, folder, cache):
     """Warm, it loads a second time, which leaves out whatever a process does only once."""
     if label == LIBRARY:  # its default bypasses the page cache
         os.environ["FASTSAFETENSORS_ODIRECT"] = str(int(cache == "cold"))
-    results = [_load_once(label, folder, cache == "warm" and label in (AUTOTP, OURS, INT8))]
+    results = [_load_once(label, folder)]
     if cache == "warm":
         gc.collect()
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()
         torch.distributed.barrier()
-        results.append(_load_once(label, folder, False))
+        results.append(_load_once(label, folder))
     return results
 
 
@@ -136,44 +122,33 @@ def _pinned_copy_seconds(size):
 
 def main(options):
     print(f"The compiled copy is {'in use' if BYPASSES_CACHE else 'not installed'}.")
-    layers, shards = options.layers or 40, options.work / "shards"
-    source = models.generate(options.work / f"opt-{layers}", models.opt_13b(layers))
-    split = [*SHARDPREP, "split", "--model", source, "--tp", TP, "--output", shards]
+    layers = options.layers or 32
+    source = models.generate(
+        options.work / f"llama-{layers}", models.llama_3_8b(layers, dtype="float16")
+    )
+    shards = {tp: options.work / f"llama-{layers}-tp{tp}" for tp in (TP, 2 * TP)}
+    for tp, folder in shards.items():
+        timed([*SHARDPREP, "split", "--model", source, "--tp", tp, "--output", folder])
+    folders = dict.fromkeys((UNSPLIT, TP_PLAN, AUTOTP), source) | {OTHER_TP: shards[2 * TP]}
     (expected,) = launch.in_ranks(1, launch.plain_logits, source, torch.float16)
+    labels = [OURS, UNCHECKED, OUR_CHECKPOINT, OTHER_TP, UNSPLIT, TP_PLAN, AUTOTP]
+    labels += [LIBRARY] if find_spec("fastsafetensors") else []
 
-    def measure(cache, labels):
-        runs = {label: [] for label in labels if re.search(options.only, f"{cache} {label}")}
-        if not find_spec("fastsafetensors"):
-            runs.pop(LIBRARY, None)
-        for turn, label in in_shuffled_rounds(runs, options.repeats):
-            if (cache == "cold" or label == STOCK) and 2 * turn >= options.repeats:
-                continue  # the slow ones run half as often
-            folder = source if label in (AUTOTP, STOCK) else shards
-            set_cache(folder, cache)
+    for cache, more in (("warm", []), ("cold", [READ])):
+        runs = {one: [] for one in labels + more if re.search(options.only, f"{cache} {one}")}
+        for _, label in in_shuffled_rounds(runs, options.repeats):
+            set_cache(folder := folders.get(label, shards[TP]), cache)
             if label == READ:
                 ranks = [[{"seconds": read_all(folder, 4 * TP)}]]
             else:
                 ranks = launch.in_ranks(TP, _load_in_fresh_ranks, label, folder, cache)
             runs[label].append(list(zip(*ranks, strict=True)))
             print_progress(cache, label, *map(_seconds, runs[label][-1]))
-        _report(f"{cache.capitalize()} page cache, tp={TP}", runs, expected)
-
-    def make_shards(*extra):
-        shutil.rmtree(shards, ignore_errors=True)
-        seconds, memory = timed([*split, *extra])
-        sizes = f"{size_of(source) / 1e9:.2f} GB into {size_of(shards) / 1e9:.2f} GB"
-        print(f"\nSplit {sizes} in {seconds:.1f} s, with a peak of {memory:.0f} MB.")
-
-    if re.search(options.only, f"warm {INT8}"):
-        make_shards("--quantize", "int8")
-        measure("warm", [INT8])
-    make_shards()
-    measure("warm", [UNCHECKED, OURS, AUTOTP, OUR_CHECKPOINT, STOCK, CAST, LIBRARY])
-    share = size_of(shards) // TP
-    floor = max(launch.in_ranks(TP, _pinned_copy_seconds, share))
-    print(f"\nPinned host-to-device ceiling: {floor:.2f} s, {TP * share / floor / 1e9:.1f} GB/s.")
-    measure("cold", [READ, UNCHECKED, OURS, OUR_CHECKPOINT, AUTOTP, LIBRARY])
-    shutil.rmtree(shards)
+        _report(f"{size_of(source) / 1e9:.1f} GB, {cache} page cache, tp={TP}", runs, expected)
+    if re.search(options.only, "floor"):
+        share = size_of(source) // TP
+        floor = max(launch.in_ranks(TP, _pinned_copy_seconds, share))
+        print(f"\nThe same bytes from pinned memory: {floor:.2f} s.")
 
 
 def _seconds(ranks):
@@ -200,13 +175,11 @@ def _details(label, rounds, expected):
     cells = [] if label == READ else [f"{max(rank['host'] for rank in ranks):.2f}"]
     if label not in (READ, LIBRARY):
         error = max(launch.error_of(rank["logits"], expected) for rank in ranks)
-        if label not in (AUTOTP, STOCK) and not error < 0.15:  # a wrong cut gives 0.3 or more
+        if not error < launch.RIGHT:
             sys.exit(f"{label} gives wrong logits: the error is {error}.")
-        tokens = [ranks[0]["token"] for ranks in rounds if "token" in ranks[0]]
         cells += [
             f"{max(rank['gpu'] for rank in ranks) / 1e9:.2f}",
             f"{max(rank['gpu'] / rank['weights'] for rank in ranks):.3f}",
             f"{error:.4f}",
-            spread(tokens) if tokens else "",
         ]
     return cells

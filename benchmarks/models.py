@@ -35,6 +35,17 @@ def llama_13b(layers, **changes):
     return transformers.LlamaConfig(**sizes, num_hidden_layers=layers, dtype="float16", **changes)
 
 
+def llama_3_8b(layers, **changes):
+    return transformers.LlamaConfig(
+        intermediate_size=14336,
+        num_key_value_heads=8,
+        num_hidden_layers=layers,
+        vocab_size=128256,
+        max_position_embeddings=8192,
+        **changes,
+    )
+
+
 def qwen3_30b_a3b(layers):
     """384 expert tensors of 3 MB in each layer."""
     return transformers.Qwen3MoeConfig(num_hidden_layers=layers, head_dim=128, dtype="float16")

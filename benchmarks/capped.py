@@ -1,0 +1,69 @@
+"""The original failure, on a GPU: a `.bin` model is cast under a memory cap of half its size.
+
+It needs root, for the cap is that of a cgroup, version 2.
+"""
+
+import os
+import sys
+import time
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from benchmarks import launch, load, models
+from benchmarks.measure import evict, print_table, size_of
+
+
+@contextmanager
+def _cgroup(limit):
+    mounts = map(str.split, Path("/proc/mounts").read_text().splitlines())
+    root = next(Path(folder) for _, folder, kind, *_ in mounts if kind == "cgroup2")
+    (root / "cgroup.subtree_control").write_text("+memory")
+    (group := root / f"shardprep-benchmark-{os.getpid()}").mkdir()
+    try:
+        (group / "memory.max").write_text(str(limit))
+        if (swap := group / "memory.swap.max").exists():
+            swap.write_text("0")
+        yield group
+    finally:
+        while (group / "cgroup.procs").read_text():
+            (group / "cgroup.kill").write_text("1")
+            time.sleep(0.1)
+        group.rmdir()
+
+
+def _load_with_a_cast(label, folder):
+    with launch.HostMemory() as host:
+        started = time.perf_counter()
+        model = load.make_model(label, folder, torch.bfloat16)
+        load.wait_for_the_device()
+        seconds = time.perf_counter() - started
+    return seconds, host.growth, launch.logits_of(model)
+
+
+def main(options):
+    layers = options.layers or 40
+    source = models.generate(options.work / f"bin-{layers}", models.opt_13b(layers), form="bin")
+    (expected,) = launch.in_ranks(1, launch.plain_logits, source, torch.bfloat16)
+    rows, size = [], size_of(source)
+    for label in (load.UNSPLIT, load.AUTOTP):
+        evict(source)  # pages that are cached already would not count against the cap
+        with _cgroup(size // 2) as group:
+            try:
+                ranks = launch.in_ranks(load.TP, _load_with_a_cast, label, source, cgroup=group)
+            except BrokenProcessPool:
+                if "oom_kill 0" in (group / "memory.events").read_text().splitlines():
+                    raise
+                rows.append([label, "killed", "", ""])
+                continue
+        seconds, growths, logits = zip(*ranks, strict=True)
+        error = max(launch.error_of(rank, expected) for rank in logits)
+        if not error < launch.RIGHT:
+            sys.exit(f"{label} gives wrong logits: the error is {error}.")
+        rows.append([label, f"{max(seconds):.1f}", f"{max(growths):.2f}", f"{error:.4f}"])
+    title = (
+        f"{size / 1e9:.1f} GB, cold, as bfloat16 at tp={load.TP}, in {size / 2e9:.1f} GB of memory"
+    )
+    print_table(title, ["", "seconds", "host GB a rank", "logit error"], rows)
