@@ -8,12 +8,13 @@ import re
 import shlex
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
 
 import shardprep
-from support.models import assert_same_tensors, read_tensors, save_tokenizer
+from support.models import assert_same_tensors, plain_model, read_tensors, save_tokenizer
 from support.processes import ROOT, cli
 
 MODELS = {"facebook/opt-13b": "opt", "Qwen/Qwen3-32B": "qwen3", "bigscience/bloom": "bloom"}
@@ -34,6 +35,8 @@ def folder(tiny, tmp_path_factory):
         save_tokenizer(shutil.copytree(tiny(kind, dtype=dtype), folder / name))
     for name in ("facebook/opt-13b", "llama-3-8b"):
         shardprep.split(folder / name, 4, folder / f"{name.rpartition('/')[2]}-tp4")
+    lora = peft.LoraConfig(init_lora_weights=False)
+    peft.get_peft_model(plain_model(tiny("llama")), lora).save_pretrained(folder / "my-lora")
     return folder
 
 
@@ -59,9 +62,14 @@ def tokens_after(script, folder, inputs):
 
 
 @pytest.mark.parametrize("place", SCRIPTS)
-def test_a_script_loads_the_model(place, folder, ranks):
+def test_a_script_loads_the_model(place, folder, ranks, tmp_path):
     script = SCRIPTS[place]
     source = folder / ("facebook/opt-13b" if "opt-13b" in script else "llama-3-8b")
+    if 'quantize="int8", adapter="my-lora"' in script:
+        changed = shardprep.split(
+            source, 1, tmp_path / "s", quantize="int8", adapter=folder / "my-lora"
+        )
+        source = shardprep.merge(changed, tmp_path / "merged")
     inputs = transformers.AutoTokenizer.from_pretrained(source)("w5 w6", return_tensors="pt")
     found = ranks(4).run(tokens_after, script, folder, inputs)
     changes, config = found[0][1], transformers.AutoConfig.from_pretrained(source)
