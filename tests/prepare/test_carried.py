@@ -12,7 +12,7 @@ import torch
 
 import shardprep
 from shardprep import families
-from shardprep.loader.read_ahead import likely_parts
+from shardprep.loader.read_ahead import likely_files
 from support import packers
 from support.comparing import assert_matches
 from support.models import (
@@ -149,7 +149,7 @@ def test_a_load_never_needs_them(glm, tiny, tiny_shards, ranks, tmp_path):
     files = carried_files(shards)
     listed = json.loads((shards / "ds_inference_config.json").read_text())["checkpoints"]
     assert len(files) > 2 and not {*listed} & {path.name for path in files}
-    assert [path.name for path in likely_parts(shards)] == listed
+    assert [path.name for path in likely_files(shards)[0]] == listed
     for path in files:
         path.unlink()
     assert_matches(ranks(2), tiny("glm4_moe"), shards)
