@@ -49,7 +49,7 @@ def _is(value: object, kind: str) -> bool:
     return kind == ("null" if value is None else type(value).__name__)
 
 
-class Part(NamedTuple):
+class Subconfig(NamedTuple):
     """A config inside another."""
 
     model_type: str
@@ -61,7 +61,7 @@ class Part(NamedTuple):
 class Schema:
     fields: Mapping[str, Field]
     aliases: Mapping[str, str]
-    parts: Mapping[str, Part]
+    parts: Mapping[str, Subconfig]
     classes: Mapping[str, str]  # Auto class -> the class that it builds
 
 
@@ -90,6 +90,6 @@ def schema_of(model_type: str) -> Schema:
     return Schema(
         {name: Field(*field) for name, field in fields.items()},
         entry["aliases"],
-        {key: Part(*part) for key, part in entry["parts"].items()},
+        {key: Subconfig(*part) for key, part in entry["parts"].items()},
         entry["classes"],
     )
