@@ -108,7 +108,7 @@ def test_a_peft_run(kind, source, runs, ranks, tmp_path):
             shardprep.split(run / "base", 2, tmp_path / "shards", adapter=copy)
         shutil.copy(run / "config/adapter_config.json", copy)
     (copy / "adapter_model.safetensors").unlink(missing_ok=True)
-    shards = shardprep.split(run / "base", 2, tmp_path / "shards", adapter=copy)
+    shards = shardprep.split(run / "base", 2, tmp_path / "shards", adapter=copy, dtype="float32")
     expected = torch.load(run / "expected.pt")
     assert relative_error(logits_of(plain_model(run / "base")), expected) > 0.01
     for logits, _ in ranks(2).run(outputs_of, "load", shards, generate=False):

@@ -77,6 +77,9 @@ def test_a_tokenizer_that_is_not_the_models(ranks, tmp_path):
     shards = shards_of(tmp_path, "llama", vocab_size=100)
     assert "token 300, and the model has only 100" in ranks(1).refusal(answer, shards, "w300")
     (shards / "tokenizer.json").write_text("{}")
+    assert "tokenizer.json is damaged" in ranks(1).refusal(answer, shards, "w5")
+    (tmp_path / "source/tokenizer.json").write_text("{}")
+    shardprep.split(tmp_path / "source", 1, shards, force=True)
     assert "tokenizer does not load" in ranks(1).refusal(answer, shards, "w5")
 
 

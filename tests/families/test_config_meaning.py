@@ -13,6 +13,8 @@ from shardprep import families
 from shardprep.families.configs.config import LOADS_AS
 from shardprep.families.configs.schema import RECORD, schema_of
 from shardprep.families.table.multimodal import MULTIMODAL
+from shardprep.shards.checks import record_of
+from shardprep.shards.manifest import seal
 from support.comparing import assert_right
 from support.flips import sample, these_or_all
 from support.models import (
@@ -175,6 +177,10 @@ def test_a_head_that_the_shards_tie_and_their_config_does_not(tiny, ranks, tmp_p
     source = with_ties(tiny("llama4"), tmp_path / "source", True, True, head=False)
     shards = shardprep.split(source, 2, tmp_path / "shards")
     shutil.copy(with_ties(source, tmp_path / "other", True, False, False) / "config.json", shards)
+    fields = json.loads((shards / "shardprep.json").read_text())
+    fields["files"]["config.json"] = record_of(shards / "config.json")
+    del fields["checksum"]
+    (shards / "shardprep.json").write_bytes(seal(json.dumps(fields).encode()[:-1] + b","))
     assert_right(ranks(2), source, shards)
     merged = shardprep.merge(shards, tmp_path / "merged")
     assert_same_tensors(plain_model(merged).state_dict(), plain_model(source).state_dict())

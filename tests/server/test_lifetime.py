@@ -51,7 +51,7 @@ def test_replicas_fail_one_by_one(shards):
 
 def test_health_waits_for_the_model_and_sigterm_drains(shards):
     port = free_port()
-    with Server(shards, "--port", port) as server:
+    with Server(shards, port=port) as server:
         rank = psutil.Process(int(server.wait_for(r"\(pid (\d+)")[1]))
         rank.suspend()
         server.url = f"http://127.0.0.1:{port}"
@@ -95,7 +95,7 @@ def test_shards_that_do_not_load(shards, tmp_path):
 
 def test_what_is_refused_before_any_import(shards, tiny_shards, tmp_path):
     assert "has no tokenizer" in cli("serve", tiny_shards("llama", 2), status=1).stderr
-    assert "shardprep.json" in cli("serve", tmp_path, status=1).stderr
+    assert "has no config.json" in cli("serve", tmp_path, status=1).stderr
     assert "key is empty" in cli("serve", shards, env={"SHARDPREP_API_KEY": ""}, status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as taken:
         error = cli("serve", shards, "--port", taken.getsockname()[1], status=1).stderr

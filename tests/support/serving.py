@@ -56,10 +56,10 @@ def is_gone(process):
 
 
 class Server:
-    def __init__(self, shards, *options, key=None, command=SHARDPREP, env=None):
+    def __init__(self, shards, *options, key=None, command=SHARDPREP, env=None, port=0):
         self.key, self._log = key, tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = start(
-            [*command, "serve", shards, "--name", "model", "--port", 0, *options],
+            [*command, "serve", shards, "--name", "model", "--port", port, *options],
             env=({"SHARDPREP_API_KEY": key} if key else {}) | (env or {}),
             stdout=self._log,
             stderr=subprocess.STDOUT,
