@@ -3,11 +3,12 @@
 import io
 import struct
 import zipfile
-import zlib
 from collections.abc import Callable
 from functools import cache
 from math import prod
 from typing import IO, Any, NamedTuple, cast
+
+from zlib_ng.zlib_ng import crc32
 
 from shardprep.base import limits
 from shardprep.base.dtypes import WIDTH
@@ -143,7 +144,7 @@ def _open_zip(file: File, reader: type[PickleReader], last: dict[bytes, Any]) ->
         place = locate(name)
         check_limit(file.name, "pickle's size", members[name].file_size, limits.PICKLE_BYTES)
         data = file.read(place.start(file), members[name].file_size)
-        if place.crc and zlib.crc32(data) != place.crc:
+        if place.crc and crc32(data) != place.crc:
             raise bad_crc(file.name)
         return data
 

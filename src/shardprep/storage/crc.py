@@ -6,10 +6,10 @@ that it finished earlier. One that several tensors share has no last reader, and
 """
 
 import threading
-import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+
+from zlib_ng.zlib_ng import crc32, crc32_combine  # ten times as fast as Python's zlib
 
 from shardprep.base.errors import ShardprepError
 from shardprep.base.workers import Workers, thread_count
@@ -21,7 +21,6 @@ DESCRIPTOR = b"PK\x07\x08"  # torch writes this after a member, and then the CRC
 IN_DESCRIPTOR = -1  # for a CRC that is yet to be read from there
 _LONGEST_PADDING = 2**16  # at a member's end, which no tensor reads
 _READ_BYTES = 2**22
-_POLYNOMIAL = 0xEDB88320
 _lock = threading.Lock()
 
 
@@ -53,7 +52,7 @@ class ZipMember:
             cursor.read_at(self._start() + stop, memoryview(descriptor := bytearray(8)))
             self._read_descriptor(descriptor)
         while self._crc and (gap := self._first_gap(offset, stop)):
-            self.add((*gap, zlib.crc32(data[gap[0] - offset : gap[1] - offset])))
+            self.add((*gap, crc32(data[gap[0] - offset : gap[1] - offset])))
         if not self._first_gap(0, self._size):
             self.check()
 
@@ -72,7 +71,7 @@ class ZipMember:
                 for offset in range(first, stop, _READ_BYTES):
                     between()
                     cursor.read_at(start + offset, data := buffer[: stop - offset])
-                    self.add((offset, offset + len(data), zlib.crc32(data)))
+                    self.add((offset, offset + len(data), crc32(data)))
         if self._crc and self._runs != [(0, self._size, self._crc)]:
             raise bad_crc(self._file.name)
         if self._size < _READ_BYTES:  # there may be millions, and each is cheap to check again
@@ -87,10 +86,10 @@ class ZipMember:
                 return
             if first and runs[first - 1][1] == start:
                 first -= 1
-                start, crc = runs[first][0], _joined(runs[first][2], crc, stop - start)
+                start, crc = runs[first][0], crc32_combine(runs[first][2], crc, stop - start)
             if last < len(runs) and runs[last][0] == stop:
                 _, end, after = runs[last]
-                stop, crc, last = end, _joined(crc, after, end - stop), last + 1
+                stop, crc, last = end, crc32_combine(crc, after, end - stop), last + 1
             runs[first:last] = [(start, stop, crc)]
 
     @property
@@ -147,25 +146,3 @@ def add_runs(files: Sequence[File], seen: Iterable[tuple[int, int, list[Run]]]) 
         if member := files[number].members.get(key):
             for run in runs:
                 member.add(run)
-
-
-def _joined(first: int, second: int, length: int) -> int:
-    """The CRC of two runs, the second of `length` bytes. Python's zlib lacks crc32_combine."""
-    return _product(first, _shift(length)) ^ second
-
-
-@lru_cache(maxsize=1024)
-def _shift(length: int) -> int:
-    """x ** (8 * length), modulo the polynomial. The top bit stands for 1."""
-    if length < 2:
-        return 1 << (31 - 8 * length)
-    half = _shift(length // 2)
-    return _product(_product(half, half), _shift(length % 2))
-
-
-def _product(first: int, second: int) -> int:
-    product = 0
-    for bit in range(31, -1, -1):
-        product ^= second * (first >> bit & 1)
-        second = second >> 1 ^ _POLYNOMIAL * (second & 1)
-    return product
