@@ -80,8 +80,8 @@ def main(options):
     commands = {COPY: (source, ["cp", "-r", source, output])}
     for label, (make, extra) in contenders(options.work, layers).items():
         if re.search(options.only, label):
-            split = [*SHARDPREP, "split", "--model", make(), "--tp", 4, "--output", output]
-            commands[label] = make(), [*split, *extra]
+            split = [*SHARDPREP, "split", "--model", make(), "--output", output, *extra]
+            commands[label] = make(), split if "--tp" in extra else [*split, "--tp", 4]
     if re.search(options.only, "merge"):
         commands["merge"] = shards, [*SHARDPREP, "merge", shards, "--output", output]
 
