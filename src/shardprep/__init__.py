@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shardprep.commands.info import info
     from shardprep.commands.merge import merge
     from shardprep.commands.plan import plan
+    from shardprep.commands.pull import pull
     from shardprep.commands.push import push
     from shardprep.commands.split import split
     from shardprep.commands.verify import verify
@@ -28,6 +29,7 @@ __all__ = [
     "load",
     "merge",
     "plan",
+    "pull",
     "push",
     "split",
     "verify",

@@ -41,6 +41,9 @@ _part_size = click.option(
     metavar="SIZE",
     help="The size of one file, unless a single layer is larger.",
 )
+_ranks = click.option(
+    "--rank", "ranks", type=int, multiple=True, metavar="N", help="Only this rank. Repeatable."
+)
 _force = click.option("--force", is_flag=True, help="Replace what shardprep wrote there before.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print the result or error as JSON.")
 _POSITIVE = click.IntRange(min=1)
@@ -165,9 +168,7 @@ def info(as_json: bool, **options: Any) -> None:
 @click.option(
     "--adapter", metavar="LORA", multiple=True, help="With --source: each merged adapter, in order."
 )
-@click.option(
-    "--rank", "ranks", type=int, multiple=True, metavar="N", help="Only this rank. Repeatable."
-)
+@_ranks
 @_revision
 @_config
 @_json
@@ -210,6 +211,24 @@ def push(as_json: bool, **options: Any) -> None:
     """
     url = shardprep.push(**options)
     click.echo(_as_json({"url": url}) if as_json else url)
+
+
+@commands.command()
+@click.argument("shards")
+@click.argument("folder")
+@_ranks
+@click.option(
+    "--no-weights", "weights", flag_value=False, default=True, help="Only the small files."
+)
+@_revision
+@_json
+def pull(as_json: bool, **options: Any) -> None:
+    """Copy SHARDS to FOLDER on this machine, and check them.
+
+    It resumes, and does nothing if they are already there.
+    """
+    output = str(shardprep.pull(**options))
+    click.echo(_as_json({"output": output}) if as_json else f"The shards in {output} are intact.")
 
 
 @commands.command()

@@ -15,7 +15,7 @@ from shardprep.shards.history import Step
 from shardprep.shards.manifest import Manifest
 from shardprep.shards.old_formats import may_have_coded_experts, possible_steps
 from shardprep.shards.parsing import read_manifest
-from shardprep.shards.verification import bad_files
+from shardprep.shards.verification import bad_files, chosen_ranks
 from shardprep.storage.addresses import StrPath, recorded_commit
 from shardprep.storage.crc import check_rest
 from shardprep.storage.opening import open_location
@@ -44,9 +44,7 @@ def verify(
     if (adapter or config) and source is None:
         flag = "--adapter" if adapter else "--config"
         raise UsageError(f"{flag} is for a comparison with the source. Add --source MODEL.")
-    if any(rank not in range(tp) for rank in ranks or ()):
-        raise UsageError(f"These shards have ranks 0 to {tp - 1}. Give --rank one of those.")
-    problems = bad_files(folder, manifest, sorted(set(ranks or range(tp))))
+    problems = bad_files(folder, manifest, chosen_ranks(manifest, ranks))
     if problems:
         absent = [
             r

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from shardprep.base.dtypes import Array
-from shardprep.base.errors import ShardprepError, explaining_os_errors
-from shardprep.base.messages import byte_progress
+from shardprep.base.errors import ShardprepError, UsageError, explaining_os_errors
+from shardprep.base.messages import Advance, byte_progress
 from shardprep.base.workers import Workers, thread_count
 from shardprep.layouts.layout import PartFile
 from shardprep.shards import checks
@@ -28,23 +29,46 @@ def bad_files(folder: Location, manifest: Manifest, ranks: Sequence[int]) -> lis
         except ShardprepError as error:
             problems.append(str(error))
 
-    names = [name for rank in ranks for name in manifest.layout.file_names(plan, rank)]
     for name in manifest.layout.strays(plan, folder.names()):
         problems.append(
             f"{folder.label}/{name} is not from this split, and {manifest.layout.engine} would "
             "load it. Remove it."
         )
-    for name in manifest.side_files + (names if manifest.layout.is_repacked else []):
-        with noting():
-            checks.check_whole_file(folder, manifest, name)
-    if not manifest.layout.is_repacked:
-        with byte_progress("Verifying", sum(manifest.files[n].size for n in names)) as progress:
-            for rank in ranks:
-                for part in manifest.part_files(rank):
-                    with noting():
-                        file = checks.check_part_identity(folder, manifest, part)
-                        _check_data(manifest, rank, part, file, progress)
+    size = sum(manifest.files[n].size for r in ranks for n in manifest.layout.file_names(plan, r))
+    with byte_progress("Verifying", size) as progress:
+        for check in file_checks(folder, manifest, ranks, progress).values():
+            with noting():
+                check()
     return problems
+
+
+def chosen_ranks(manifest: Manifest, given: Sequence[int] | None) -> list[int]:
+    tp = manifest.plan.tp
+    if any(rank not in range(tp) for rank in given or ()):
+        raise UsageError(f"These shards have ranks 0 to {tp - 1}. Give --rank one of those.")
+    return sorted(set(given or range(tp)))
+
+
+def file_checks(
+    folder: Location, manifest: Manifest, ranks: Sequence[int], progress: Advance
+) -> dict[str, Callable[[], None]]:
+    """By name, for the side files and those ranks' parts. Each raises if its file is wrong."""
+
+    def check_part(rank: int, index: int, name: str) -> None:
+        if manifest.layout.is_repacked:
+            checks.check_whole_file(folder, manifest, name)
+            return progress(manifest.files[name].size)
+        part = manifest.layout.part_file(manifest.plan, rank, index)
+        _check_data(
+            manifest, rank, part, checks.check_part_identity(folder, manifest, part), progress
+        )
+
+    found = {n: partial(checks.check_whole_file, folder, manifest, n) for n in manifest.side_files}
+    return found | {
+        name: partial(check_part, rank, index, name)
+        for rank in ranks
+        for index, name in enumerate(manifest.layout.file_names(manifest.plan, rank))
+    }
 
 
 def _check_data(
