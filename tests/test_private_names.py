@@ -42,6 +42,18 @@ def has_text(package, file, *texts):
     return check
 
 
+def a_tensor_can_hold_no_data():
+    class Empty(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+            raise LookupError([bool(one.alias_info) for one in operation._schema.arguments[:2]])
+
+    with pytest.raises(LookupError, match="True, False"):
+        torch.zeros(2).copy_(torch.Tensor._make_wrapper_subclass(Empty, (2,)))
+
+
 def with_a_group(check):
     def run():
         with pytest.MonkeyPatch.context() as patch:
@@ -323,6 +335,12 @@ USES = [
         "ops/experts.py",
         "They are what transformers' own implementations of experts call.",
         experts_have_their_gating,
+    ),
+    Use(
+        "_make_wrapper_subclass _C _disabled_torch_function_impl _schema",
+        "engines/lazy.py",
+        "They are how torch's own tensors without data are made.",
+        a_tensor_can_hold_no_data,
     ),
     # DeepSpeed
     Use(

@@ -1,6 +1,5 @@
 """`shardprep merge`."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from shardprep.base.dtypes import NAMES, parse_dtype
@@ -14,8 +13,7 @@ from shardprep.checkpoints.training import find_saves
 from shardprep.checkpoints.with_config import parts_of
 from shardprep.geometry.plan import make_plan
 from shardprep.layouts.merged import INDEX, MERGED
-from shardprep.prepare.forms import as_usually_stored
-from shardprep.prepare.model import in_source_shapes
+from shardprep.prepare.conversion import as_checkpoint
 from shardprep.prepare.reading import open_model, read_shards, read_source
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.opening import open_destination
@@ -53,11 +51,9 @@ def merge(
             f"{NAMES[cast_to or model.dtype]}, so they are close to the original model's but not "
             "equal."
         )
-    model = model.decoded(cast_to) if cast_to or model.quantize else model
-    model = replace(model, tensors=as_usually_stored(model.blueprint, model.tensors))
-    contents = in_source_shapes(model.contents())
+    contents = as_checkpoint(model, cast_to)
     plan = make_plan(contents.tensors, 1, part_size)
-    side_files = read_side_files(source, quantized=model.has_source_codes)
+    side_files = read_side_files(source, quantized=model.has_source_codes and not cast_to)
     side_files["config.json"] = dump_object(contents.config)
     tensors, index = list(contents.tensors.values()), MERGED.index(plan)
     job = Job(plan, MERGED, tensors, found.files, side_files, "", INDEX, lambda *_: index)

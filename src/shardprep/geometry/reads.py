@@ -55,6 +55,38 @@ def selection_of(shape: Shape, cut: Cut | None = None, rank: int = 0) -> Selecti
 
 
 @lru_cache(maxsize=4096)
+def box_of(
+    whole: Shape, shape: Shape, strides: Shape, offset: int
+) -> tuple[Selection, list[int]] | None:
+    """The box that a view of a row-major tensor is, if it is one. The view is not empty.
+
+    With it comes the order of the view's axes in which its elements run as the box's do.
+    """
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    own = strides_of(whole)
+    last = offset + sum((size - 1) * by for size, by in zip(shape, strides, strict=True))
+    ends = [
+        (offset // by % size, last // by % size + 1) for size, by in zip(whole, own, strict=True)
+    ]
+    sizes = [stop - start for start, stop in ends]
+    steps = _steps([shape[axis] for axis in order], [strides[axis] for axis in order])
+    if min(sizes, default=1) < 1 or steps != _steps(sizes, own):
+        return None
+    return tuple((one,) for one in ends), order
+
+
+def _steps(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Sizes and strides in as few axes as can be, so equal for two views of the same elements."""
+    steps: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size > 1 and steps and steps[-1][1] == size * stride:
+            steps[-1] = steps[-1][0] * size, stride
+        elif size > 1:
+            steps.append((size, stride))
+    return steps
+
+
+@lru_cache(maxsize=4096)
 def plan_reads(
     shape: Shape, cut: Cut | None, tp: int, wanted: Selection, nearest: int, longest: int
 ) -> tuple[Run, ...]:

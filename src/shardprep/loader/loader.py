@@ -1,5 +1,6 @@
 """Fills torch tensors with any selection of any lazy tensor, and checks all that it reads."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ import torch
 from numpy.lib.stride_tricks import as_strided
 
 from shardprep.base.dtypes import WIDTH, Array
+from shardprep.base.errors import ShardprepError, some_of
 from shardprep.checkpoints.shard_folder import Gathered
 from shardprep.geometry.reads import Move, Run, Selection, plan_reads, strides_of
 from shardprep.loader import batches
@@ -23,6 +25,7 @@ from shardprep.shards.parts import Part
 from shardprep.storage.crc import check_rest
 from shardprep.storage.files import File
 from shardprep.tensors.cast import Cast
+from shardprep.tensors.rows import Joined
 from shardprep.tensors.tensor import Placement, Tensor
 
 
@@ -71,6 +74,7 @@ class Loader:
 
     `parts` and `files` are all that the tensors may be read from. Processes of one host that read
     the same tensors in the same order, and fail together, take a `turn` each at checking CRCs.
+    If it `may_repeat` its copies, a damaged file in a cache is fetched again and read again.
     """
 
     def __init__(
@@ -81,8 +85,9 @@ class Loader:
         rank: Position,
         turn: Position,
         verify: bool,
+        may_repeat: bool = True,
     ) -> None:
-        self.transfer = Transfer(device)
+        self.device, self.transfer, self._may_repeat = device, Transfer(device), may_repeat
         self._parts, self._files, self._rank, self._turn = parts, files, rank, turn
         self._verify, self._submitted = verify, list[Wanted]()
         self._checks: set[Callable[[], None]] = set()
@@ -91,7 +96,12 @@ class Loader:
 
     def submit(self, wanted: Wanted, arrived: Array | None = None) -> None:
         """`arrived` has the bytes of the stored share that is wanted, if another has read them."""
-        self._submitted.append(wanted)
+        if self._may_repeat:
+            self._submitted.append(wanted)
+        for part in _through_joins(wanted):
+            self._submit(part, arrived)
+
+    def _submit(self, wanted: Wanted, arrived: Array | None) -> None:
         name, tensor, selection, target = wanted
         is_own_type = target.dtype == TORCH_TYPES[tensor.dtype]
         if is_own_type and isinstance(tensor, Cast) and tensor.source.dtype != "F64":
@@ -126,7 +136,12 @@ class Loader:
 
     def finish(self) -> None:
         self.wait()
-        while [part for part in self._parts if part.was_mended(self._verify)]:
+        while mended := [part.name for part in self._parts if part.was_mended(self._verify)]:
+            if not self._may_repeat:
+                raise ShardprepError(
+                    f"The cached copy of {some_of(mended)} was damaged, and has been replaced. "
+                    "Start the engine again."
+                )
             again, self._submitted = self._submitted, []
             for wanted in again:
                 self.submit(wanted)
@@ -138,6 +153,28 @@ class Loader:
     def close(self) -> None:
         self.transfer.close()
         self._submitted.clear()
+
+
+def _through_joins(wanted: Wanted) -> Iterator[Wanted]:
+    """A box of joined or stacked matrices is a box of each, and those may have placements."""
+    name, tensor, selection, target = wanted
+    is_box = len(selection) in (2, 3) and all(len(ranges) == 1 for ranges in selection)
+    if not (is_box and isinstance(tensor, Joined) and (starts := tensor.starts_by_matrix)):
+        yield wanted
+        return
+    ((first, last),), ((top, bottom),), columns = (((0, 1),), *selection)[-3:]
+    for matrix in range(first, last):
+        own, base = (
+            target[matrix - first] if target.ndim == 3 else target,
+            matrix * tensor.shape[-2],
+        )
+        for index in range(
+            bisect_right(starts, base + top) - 1, bisect_left(starts, base + bottom)
+        ):
+            source, row = tensor.sources[index], starts[index] - base
+            start, stop = max(top, row), min(bottom, row + source.rows)
+            rows = ((start - row, stop - row),)
+            yield Wanted(name, source, (rows, columns), own[start - top : stop - top])
 
 
 def _box(target: torch.Tensor, move: Move) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """From a source and the options to all that shards would hold, for a split and a load alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardprep.base.json_files import dump_object
 from shardprep.checkpoints.licence import read_licence
@@ -9,9 +9,11 @@ from shardprep.checkpoints.side_files import read_side_files
 from shardprep.encodings.encoding import encoding_names
 from shardprep.encodings.settings import activations_note, read_settings
 from shardprep.geometry.plan import make_plan
-from shardprep.layouts.layout import ShardLayout
+from shardprep.layouts.layout import Contents, ShardLayout
 from shardprep.prepare.adapter import Adapter
 from shardprep.prepare.adapter.lineage import admit
+from shardprep.prepare.forms import as_usually_stored
+from shardprep.prepare.model import Prepared, in_source_shapes
 from shardprep.prepare.reading import Source
 from shardprep.shards.history import History, Step
 from shardprep.shards.manifest import Manifest
@@ -87,3 +89,10 @@ def convert(
         notes,
         prepared.has_source_codes,
     )
+
+
+def as_checkpoint(model: Prepared, dtype: str | None) -> Contents:
+    """What an ordinary checkpoint of it holds. No other program reads the codes of `--quantize`."""
+    model = model.decoded(dtype) if dtype or model.quantize else model
+    model = replace(model, tensors=as_usually_stored(model.blueprint, model.tensors))
+    return in_source_shapes(model.contents())

@@ -29,6 +29,7 @@ class Part:
         self.name = manifest.layout.file_name(manifest.plan, rank, index)
         self._manifest, self._index = manifest, index
         self._was_refetched = False
+        self._table: Array | None = None  # every piece's hash, once it is proved
         self._noted: list[tuple[int, int, Array]] = []  # entry, first block, hashes
 
     @cached_property
@@ -79,7 +80,9 @@ class Part:
         counts = (plan.entries[entry].pieces(plan.tp).blocks for entry in entries)
         firsts = list(accumulate(counts, initial=0))
         found = [(firsts[entry - entries.start] + block, hashes) for entry, block, hashes in noted]
-        if self._manifest.layout.has_hashes:
+        if self._table is not None:
+            table = self._table
+        elif self._manifest.layout.has_hashes:
             table = np.frombuffer(self.file.read(layout.data_end, HASH_BYTES * firsts[-1]), "<u8")
         else:
             table = self._complete(found, firsts)
@@ -87,6 +90,7 @@ class Part:
         is_right = np.array_equal(table[places], np.concatenate([hashes for _, hashes in found]))
         if not is_right or layout.ending(table)[1] != self._manifest.files[self.name].checksum:
             raise damaged(self.file.name, "its data fails its checksum")
+        self._table = table
 
     def _complete(self, found: list[tuple[int, Array]], firsts: list[int]) -> Array:
         """Formats 1 and 2 prove a part only whole, so the unwanted pieces are read too."""

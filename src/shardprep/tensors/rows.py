@@ -1,6 +1,8 @@
 """Views that pick, join, reorder or redivide rows."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -28,13 +30,13 @@ def row_range(source: Tensor, start: int, count: int) -> Tensor:
     return _RowRange(source, start, count)
 
 
-class _Reshaped(Tensor):
+class Reshaped(Tensor):
     def __init__(self, source: Tensor, shape: Shape) -> None:
         super().__init__(source.dtype, shape, source.extent)
-        self._source = source
+        self.source = source
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
-        source, left = self._source, np.empty(0)
+        source, left = self.source, np.empty(0)
         skipped_blocks, skip = divmod(
             first * self.step * self.width, source.step * source.width or 1
         )
@@ -53,7 +55,7 @@ class _Reshaped(Tensor):
 def reshaped(source: Tensor, shape: Shape) -> Tensor:
     if source.shape == shape:
         return source
-    return source.part(0, shape) if isinstance(source, Flat) else _Reshaped(source, shape)
+    return source.part(0, shape) if isinstance(source, Flat) else Reshaped(source, shape)
 
 
 class Joined(Tensor):
@@ -62,7 +64,20 @@ class Joined(Tensor):
     def __init__(self, sources: Sequence[Tensor], shape: Shape | None = None) -> None:
         shape = shape or (sum(source.rows for source in sources), *sources[0].shape[1:])
         super().__init__(sources[0].dtype, shape, sources[0].extent)
-        self._sources = sources
+        self.sources = sources
+
+    @cached_property
+    def starts_by_matrix(self) -> list[int]:
+        """Each source's first row. Empty unless each is a matrix that lies within one of ours."""
+        starts, height = (
+            list(accumulate((s.rows for s in self.sources[:-1]), initial=0)),
+            self.shape[-2],
+        )
+        fits = (
+            len(source.shape) == 2 and 0 < source.rows <= height - start % height
+            for source, start in zip(self.sources, starts, strict=True)
+        )
+        return starts if height and all(fits) else []
 
     def blocks(self, first: int = 0) -> Iterator[Array]:
         readers, left = self._readers(first * self.step), 0
@@ -78,7 +93,7 @@ class Joined(Tensor):
 
     def _readers(self, skipped: int) -> Iterator[tuple[RowReader, int]]:
         """Each with the rows it has left. One at a time, since each holds a block."""
-        for source in self._sources:
+        for source in self.sources:
             if skipped < source.rows:
                 yield RowReader(source, skipped), source.rows - skipped
             skipped = max(0, skipped - source.rows)

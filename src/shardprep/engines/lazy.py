@@ -1,0 +1,331 @@
+"""Tensors that hold no data, for an engine's own `load_weights`.
+
+The engine slices them as it would slice a checkpoint's, and each copy into a parameter becomes a
+read of just that box. Whatever else it does to one gets the real values first.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import as_strided
+from torch.overrides import TorchFunctionMode
+
+from shardprep.geometry.reads import Selection, box_of, selection_of, strides_of
+from shardprep.loader.loader import Loader, Wanted
+from shardprep.loader.transfer import TORCH_TYPES
+from shardprep.tensors.rows import Reshaped
+from shardprep.tensors.tensor import Tensor
+
+CPU = torch.device("cpu")
+# These neither read nor write a tensor's values. `__get__` is any property.
+_BLIND = frozenset(
+    [
+        "__get__",
+        "__len__",
+        "__hash__",
+        "size",
+        "dim",
+        "numel",
+        "stride",
+        "element_size",
+        "storage_offset",
+        "is_contiguous",
+        "is_floating_point",
+        "detach",
+        "narrow",
+        "select",
+        "view",
+        "t",
+        "transpose",
+        "permute",
+        "squeeze",
+        "unsqueeze",
+    ]
+)
+
+
+@dataclass(eq=False)
+class _Root:
+    """One tensor of the checkpoint, of which each `LazyTensor` is a view."""
+
+    weights: "LazyWeights"
+    name: str
+    tensor: Tensor
+    values: torch.Tensor | None = None  # once the engine has changed them, or taken their address
+
+    def whole(self) -> torch.Tensor:
+        if self.values is None:
+            self.values = self.weights.read(self, selection_of(self.tensor.shape))
+        return self.values
+
+
+class LazyTensor(torch.Tensor):
+    root: _Root
+    shadow: torch.Tensor  # the same view, on the meta device
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, root: _Root, shadow: torch.Tensor) -> "LazyTensor":
+        layout = shadow.shape, shadow.stride(), shadow.storage_offset()
+        self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=shadow.dtype, device=CPU)
+        self.root, self.shadow = root, shadow
+        return self
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, first = kwargs or {}, args[0] if args else None
+        if operation.is_view and isinstance(first, cls):
+            views = operation(first.shadow, *args[1:], **kwargs)
+            if all(view.itemsize == first.itemsize for view in _tensors_in(views)):
+                return _mapped(views, lambda view: cls(first.root, view))
+            return operation(first.aliased(), *args[1:], **kwargs)
+        is_copy = operation is torch.ops.aten.copy_.default and not isinstance(first, cls)
+        if is_copy and args[1].root.weights.copy_later(args[1], first):
+            return first
+        given = dict(zip((one.name for one in operation._schema.arguments), args, strict=False))
+        for argument in operation._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                for changed in _tensors_in((given | kwargs).get(argument.name)):
+                    if isinstance(changed, cls):
+                        changed.root.whole()
+        tensors = list(_tensors_in((args, kwargs)))
+        next(one for one in tensors if isinstance(one, cls)).root.weights.settle(tensors)
+        args, kwargs = _mapped((args, kwargs), _with_values)
+        return operation(*args, **kwargs)
+
+    def aliased(self) -> torch.Tensor:
+        """Its values, as a view of the whole tensor's, which all its other views then share."""
+        shadow = self.shadow
+        flat = self.root.whole().view(-1).view(shadow.dtype)
+        return flat.as_strided(shadow.shape, shadow.stride(), shadow.storage_offset())
+
+    def read(self) -> torch.Tensor:
+        """Its values, from the smallest box that is easy to find around them."""
+        root, shadow, shape = self.root, self.shadow, self.root.tensor.shape
+        if root.values is not None or not shape:
+            return self.aliased()
+        if not shadow.numel():
+            return torch.empty_like(shadow, device="cpu")
+        if found := box_of(shape, shadow.shape, shadow.stride(), shadow.storage_offset()):
+            box, order = found
+            values = root.weights.read(root, box).view([shadow.shape[axis] for axis in order])
+            return values.permute(np.argsort(order).tolist()).view(shadow.dtype)
+        row = strides_of(shape)[0]
+        last = shadow.storage_offset() + _span(shadow) - 1
+        first = shadow.storage_offset() // row
+        rows = root.weights.read(root, (((first, last // row + 1),), *selection_of(shape[1:])))
+        offset = shadow.storage_offset() - first * row
+        return rows.view(shadow.dtype).as_strided(shadow.shape, shadow.stride(), offset)
+
+    # torch does these without asking `__torch_dispatch__`.
+    def data_ptr(self) -> int:
+        return self.aliased().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.aliased().untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.aliased().numpy()
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+
+class LazyWeights:
+    """`make_loader(device)` gives a loader of the `tensors`, which are by the engine's names."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], make_loader: Callable[[torch.device], Loader]
+    ) -> None:
+        self._tensors, self._make_loader = tensors, make_loader
+        self._now, self._lock = make_loader(CPU), threading.RLock()
+        self._later: Loader | None = None  # while `loading`
+        self._owner: threading.Thread | None = None  # the one thread whose copies may be put off
+        self._pending: dict[int, _Targets] = defaultdict(_Targets)  # by the address of a storage
+
+    @contextmanager
+    def whole(self) -> Iterator[Iterator[tuple[str, torch.Tensor]]]:
+        """Real tensors, one at a time. They are proved when the block ends."""
+        with self.loading(CPU, guarded=False) as lazy:
+            yield ((name, tensor.aliased()) for name, tensor in lazy)
+
+    @contextmanager
+    def loading(
+        self, device: torch.device, guarded: bool = True
+    ) -> Iterator[Iterator[tuple[str, LazyTensor]]]:
+        """When the block ends, every copy has been made, and every byte that was read is proved."""
+        self._later, self._owner = self._make_loader(device), threading.current_thread()
+        try:
+            with _Guard(self) if guarded else nullcontext():
+                yield map(self._lazy, self._tensors)
+            self._later.finish()
+            self._now.finish()
+        finally:
+            self._later.close()
+            self._later = self._owner = None
+            self._pending.clear()
+
+    def read(self, root: _Root, selection: Selection) -> torch.Tensor:
+        shape = [stop - start for ((start, stop),) in selection]
+        target = torch.empty(shape, dtype=TORCH_TYPES[root.tensor.dtype], device="cpu")
+        with self._lock:
+            self._now.submit(Wanted(root.name, root.tensor, selection, target))
+            self._now.wait()
+            if not self._later:  # an engine may keep a tensor, and read it after the load
+                self._now.finish()
+        return target
+
+    def copy_later(self, source: LazyTensor, target: torch.Tensor) -> bool:
+        """False if the engine's own copy must be made, from the real values."""
+        root, shadow, stored = source.root, source.shadow, TORCH_TYPES[source.root.tensor.dtype]
+        with self._lock:
+            if threading.current_thread() is not self._owner:
+                self._wait()
+                self._owner = None  # the guard sees only one thread
+                return False
+            assert self._later
+            is_cast = shadow.dtype == stored and _is_wide(stored) and _is_wide(target.dtype)
+            is_plain = root.values is None and (target.dtype == shadow.dtype or is_cast)
+            is_here = target.is_cpu or target.device == self._later.device
+            shadow, target = shadow.squeeze(), target.detach()
+            if not (is_plain and is_here and shadow.numel() and _fits(source, target)):
+                return False
+            found = box_of(
+                root.tensor.shape, shadow.shape, shadow.stride(), shadow.storage_offset()
+            )
+            if not found:
+                return False
+            box, order = found
+            try:
+                place = target.squeeze().permute(order).view([b - a for ((a, b),) in box])
+            except RuntimeError:  # no view of the target has the box's shape
+                return False
+            if self._pending[address := target.untyped_storage().data_ptr()].overlaps(target):
+                self._wait()
+            self._pending[address].add(target)
+            place = place if is_cast else place.view(stored)
+            self._later.submit(Wanted(root.name, root.tensor, box, place))
+            return True
+
+    def settle(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Before they are read or written: makes any copies into them that were put off."""
+        with self._lock:
+            real = (one for one in tensors if not isinstance(one, LazyTensor) and not one.is_sparse)
+            if self._pending and any(t.untyped_storage().data_ptr() in self._pending for t in real):
+                self._wait()
+
+    def _wait(self) -> None:
+        if self._later and self._pending:
+            self._later.wait()
+            self._pending.clear()
+
+    def _lazy(self, name: str) -> tuple[str, LazyTensor]:
+        tensor = self._tensors[name]
+        shadow = torch.empty(tensor.shape, dtype=TORCH_TYPES[tensor.dtype], device="meta")
+        stored = tensor.source if isinstance(tensor, Reshaped) else tensor
+        return name, LazyTensor(_Root(self, name, stored), shadow)
+
+
+class _Guard(TorchFunctionMode):
+    """A copy may be put off only while nothing sees its target, so this sees every call first."""
+
+    def __init__(self, weights: LazyWeights) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        is_view = name == "__getitem__" and _is_basic(args[1])
+        # `__torch_dispatch__` sees these, and knows which part of the target they write.
+        is_copy = name in ("copy_", "__setitem__") and isinstance(args[-1], LazyTensor)
+        if not (name in _BLIND or is_view or is_copy):
+            self._weights.settle(list(_tensors_in((args, kwargs))))
+        if name == "__set__":  # as in `parameter.data = weight`
+            args = args[0], args[1].aliased() if isinstance(args[1], LazyTensor) else args[1]
+        return function(*args, **kwargs)
+
+
+class _Targets:
+    """The views of one storage that are yet to be written."""
+
+    def __init__(self) -> None:
+        self._views: list[torch.Tensor] = []
+        self._start = self._stop = 0  # bytes around them all
+
+    def add(self, view: torch.Tensor) -> None:
+        start, stop = _bytes_around(view)
+        self._start = min(start, self._start) if self._views else start
+        self._stop = max(stop, self._stop)
+        self._views.append(view)
+
+    def overlaps(self, view: torch.Tensor) -> bool:
+        start, stop = _bytes_around(view)
+        if stop <= self._start or start >= self._stop:
+            return False
+        near = (v for v in self._views if (ends := _bytes_around(v))[0] < stop and ends[1] > start)
+        return any(np.shares_memory(_outline(view), _outline(other)) for other in near)
+
+
+_NOWHERE = np.empty(1, np.uint8)
+
+
+def _outline(view: torch.Tensor) -> Any:
+    """An array with the view's addresses, counted from `_NOWHERE`. It is never read."""
+    width = view.itemsize
+    start = as_strided(_NOWHERE, (2,), (int(view.storage_offset()) * width,))[1:]
+    return as_strided(start, (*view.shape, width), (*(by * width for by in view.stride()), 1))
+
+
+def _span(view: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * by for size, by in zip(view.shape, view.stride(), strict=True))
+
+
+def _bytes_around(view: torch.Tensor) -> tuple[int, int]:
+    start = int(view.storage_offset()) * view.itemsize
+    return start, start + _span(view) * view.itemsize
+
+
+def _fits(source: torch.Tensor, target: torch.Tensor) -> bool:
+    """Whether `copy_` would take each element once."""
+    shape = (1,) * (target.ndim - source.ndim) + source.shape
+    return shape == target.shape
+
+
+def _is_wide(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def _is_basic(index: object) -> bool:
+    """An index that gives a view."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return all(type(part) in (int, slice, type(None), type(...)) for part in parts)
+
+
+def _with_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.read() if isinstance(tensor, LazyTensor) else tensor
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, dict):
+        return {key: _mapped(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(item, change) for item in value)
+    return change(value) if isinstance(value, torch.Tensor) else value
