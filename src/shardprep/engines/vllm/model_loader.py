@@ -1,0 +1,128 @@
+"""`--load-format shardprep`: vLLM's default loader, with our tensors in place of its files."""
+
+import copy
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm import distributed
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from shardprep.base.errors import ShardprepError, explaining_os_errors
+
+if TYPE_CHECKING:  # imported only by those who choose this format
+    from shardprep.engines.lazy import LazyWeights
+    from shardprep.loader.source import StoredModel
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+_CPU = torch.device("cpu")
+
+
+@register_model_loader("shardprep")
+class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
+    def __init__(self, load_config: Any) -> None:
+        extra, config = dict(load_config.model_loader_extra_config), copy.copy(load_config)
+        self._url, self._verify = extra.pop("url", None), extra.pop("verify", True)
+        if not (isinstance(self._url, str | None) and isinstance(self._verify, bool)):
+            raise ShardprepError(
+                'In --model-loader-extra-config, "url" takes a string, and "verify" true or false.'
+            )
+        config.load_format, config.model_loader_extra_config = "auto", extra
+        super().__init__(config)
+        self._lazy: Weights | None = None  # during `load_weights`
+
+    @explaining_os_errors()
+    def download_model(self, model_config: Any) -> None:
+        """Only the side files. The weights are read from where they are."""
+        self._open(model_config)
+
+    @explaining_os_errors()
+    def create_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        """vLLM has looked for the files' headers at the top of the folder, and shards have none.
+
+        They say which layers are quantized, and whether a head is tied in name only.
+        """
+        from shardprep.engines.published import write_header
+
+        config = vllm_config.model_config
+        if (stored := self._open(config)).manifest:
+            with TemporaryDirectory() as folder:
+                write_header(stored, Path(folder, "model.safetensors"))
+                if vllm_config.quant_config:
+                    vllm_config.quant_config.maybe_update_config(folder, hf_config=config.hf_config)
+                address, config.model = config.model, folder
+                try:
+                    config.maybe_untie_word_embeddings()
+                finally:
+                    config.model = address
+        return super().create_model(vllm_config, *args, **kwargs)
+
+    @explaining_os_errors()
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        weights = self._weights(model_config, model)
+        if weights is None:
+            return super().load_weights(model, model_config)  # type: ignore[no-any-return]
+        devices = {parameter.device.type: parameter.device for parameter in model.parameters()}
+        # To quantize as it loads, vLLM keeps a layer's tensors, and copies them into nothing first.
+        given = weights.whole() if "meta" in devices else weights.loading(devices.get("cuda", _CPU))
+        try:
+            with given as self._lazy:
+                super().load_weights(model, model_config)
+        finally:
+            self._lazy = None
+
+    def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
+        """vLLM also calls this by itself, to reload the weights. It then gets real tensors."""
+        self.counter_before_loading_weights = time.perf_counter()
+        if self._lazy:
+            yield from self._lazy
+        elif weights := self._weights(model_config, model):
+            with weights.whole() as tensors:
+                yield from tensors
+        else:
+            yield from super().get_all_weights(model_config, model)
+
+    def _weights(self, model_config: Any, model: torch.nn.Module) -> "LazyWeights | None":
+        """None for an ordinary checkpoint whose files only vLLM knows how to choose."""
+        from shardprep.engines.published import published_weights
+        from shardprep.loader.loader import Position
+
+        stored = self._open(model_config)
+        is_native = any(name.startswith("consolidated") for name in stored.location.names())
+        has_own_files = any(
+            getattr(model, name, None) for name in ("secondary_weights", "allow_patterns_overrides")
+        )
+        if not stored.manifest and (is_native or has_own_files):
+            return None
+        if has_own_files:
+            raise ShardprepError(
+                f"vLLM's {type(model).__name__} reads files that shards don't hold. Serve the "
+                f"original model, {stored.manifest and stored.manifest.history.origin.name}."
+            )
+        group = distributed.get_tp_group()
+        return published_weights(stored, Position(group.rank_in_group, group.world_size))
+
+    def _open(self, model_config: Any) -> "StoredModel":
+        from shardprep.loader.source import LoadOptions, StoredModel
+        from shardprep.storage.opening import is_own_folder
+
+        address = model_config.model
+        revision = None if is_own_folder(address) else model_config.revision
+        token = model_config.hf_token
+        options = LoadOptions(address, revision=revision, token=token, verify=self._verify)
+        stored = StoredModel(options.open(), options)
+        # A draft model has the same extra config as its target, but may be another folder.
+        if not (self._url and stored.manifest):
+            return stored
+        options = LoadOptions(self._url, token=token, verify=self._verify)
+        remote = StoredModel(options.open(), options)
+        if remote.identity() != stored.identity():
+            raise ShardprepError(
+                f"{address} and {remote.location.label} are different splits. Run "
+                "`shardprep pull --no-weights` for that URL again."
+            )
+        return remote
