@@ -1,4 +1,4 @@
-"""Prove --layout vllm and --layout sglang against the real engines, on the CPU.
+"""Prove vLLM's plugin and the engines' layouts against the real engines, on the CPU.
 
 python tests/check_engines.py vllm          the loader of vLLM 0.31.0
 python tests/check_engines.py vllm-newest   that of the newest release
@@ -9,6 +9,7 @@ Each engine gets an environment under --home, which later runs use again.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
@@ -19,19 +20,28 @@ from support.engines.environments import ENGINES, Environment
 
 
 def check_loaders(environment, work, only):
-    layout, log = environment.engine.layout, work / "log"
     with ThreadPoolExecutor() as pool:
         installing = pool.submit(environment.install)
-        from support.engines.cases import write_cases
+        from support.engines.cases import Cases
+        from support.engines.plugin_cases import PluginCases
 
-        cases = write_cases(environment.engine, work, only)
+        layout = environment.engine.layout
+        checks = {f"{layout}_loaders": (Cases, "its sharded loader", False)}
+        if layout == "vllm":
+            checks["vllm_plugin"] = PluginCases, "--load-format shardprep", True
+        for module, (kind, _, _) in checks.items():
+            (work / module).mkdir()
+            cases = kind(environment.engine, work / module).add_all(only)
+            (work / f"{module}.json").write_text(json.dumps(cases, default=str))
         installing.result()
-    print(f"{layout} {environment.version}: its sharded loader against its default one", flush=True)
-    with log.open("w") as errors:
-        command = [environment.python, "-m", f"support.engines.{layout}_loaders", cases]
-        status = subprocess.run(command, env=environment.variables(), stderr=errors).returncode
-    if status:
-        sys.exit(f"The check failed. The engine's log ends:\n{log.read_text()[-2000:]}")
+    for module, (_, title, with_shardprep) in checks.items():
+        print(f"{layout} {environment.version}: {title} against its default loader", flush=True)
+        command = [environment.python, "-m", f"support.engines.{module}", work / f"{module}.json"]
+        with (log := work / "log").open("w") as errors:
+            env = environment.variables(with_shardprep)
+            status = subprocess.run(command, env=env, stderr=errors).returncode
+        if status:
+            sys.exit(f"The check failed. The engine's log ends:\n{log.read_text()[-2000:]}")
 
 
 def check_generation(environment, work):

@@ -1,6 +1,5 @@
 """Tiny checkpoints and their shards, for every row of an engine's table."""
 
-import json
 import shutil
 import tempfile
 from contextlib import redirect_stderr, suppress
@@ -53,7 +52,7 @@ class Cases:
         for family in ("qwen2_moe", "qwen3_moe") if self._layout.name == "vllm" else ():
             self.add(f"{family}, one dense layer", self.model(family, mlp_only_layers=[0]))
         self.add("llama, cast", self.model("llama", torch.float32), dtype="bfloat16")
-        self.add("llama, tied in name only", tied := self.model("llama_tied", edit=_give_own_head))
+        self.add("llama, tied in name only", tied := self.model("llama_tied", edit=give_own_head))
         write_checkpoint(tied, tied, None, tie_word_embeddings=False)  # as transformers reads it
         self.add("gpt_oss", self.model("gpt_oss"), tp=1)
         tokens = {"sglang": 509, "vllm": 570}[self._layout.name]  # only SGLang pads to fit the tp
@@ -65,12 +64,14 @@ class Cases:
 
     def model(self, tiny, stored=torch.bfloat16, edit=None, **changes):
         folder, family = next(self._folders), TINY_CONFIGS[tiny]["model_type"]
-        row = self._layout.models[family]
-        changes = {**row.config, **_AS_PUBLISHED.get(family, {}), **changes}
+        row = self._layout.models.get(family)
+        changes = {**(row.config if row else {}), **_AS_PUBLISHED.get(family, {}), **changes}
         random_model(tiny, **changes).to(stored).save_pretrained(folder)
         tensors = (edit or _name_tower_as_published)(read_tensors(folder))
         # The newest release has another class for such an original, which cuts it otherwise.
-        stand_in = {"architectures": [row.built_as]} if row.built_as and self._is_newest else {}
+        stand_in = (
+            {"architectures": [row.built_as]} if row and row.built_as and self._is_newest else {}
+        )
         return write_checkpoint(folder, folder, tensors, **stand_in)
 
     def add(self, name, original, tp=2, dtype=None):
@@ -126,11 +127,5 @@ def _name_tower_as_published(tensors):
     return {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in tensors.items()}
 
 
-def _give_own_head(tensors):
+def give_own_head(tensors):
     return tensors | {"lm_head.weight": torch.randn_like(tensors["model.embed_tokens.weight"])}
-
-
-def write_cases(engine, work, only):
-    path = work / "cases.json"
-    path.write_text(json.dumps(Cases(engine, work).add_all(only), default=str))
-    return path

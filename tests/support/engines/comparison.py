@@ -52,23 +52,28 @@ def _check_all(rank, tp, address, cases, join, load, placeholders):
     for case in cases:
         try:
             expected, found = (tensors_of(load(case[key])) for key in ("original", "sharded"))
-            problems = [*_differences(expected, found, placeholders), *_misfits(case, rank, found)]
+            problems = [*differences(expected, found, placeholders), *_misfits(case, rank, found)]
         except Exception:
             found, problems = {}, [traceback.format_exc(limit=-1)[:800].strip()]
-        by_rank = [None] * tp
-        torch.distributed.all_gather_object(by_rank, problems)
-        problems = list(dict.fromkeys(problem for own in by_rank for problem in own))
-        if "must_say" in case:  # a control, which shows that the comparison can fail
-            is_right = bool(problems) and all(case["must_say"] in p for p in problems)
-            verdict = f"says {case['must_say']!r}, as it must"
-        else:
-            is_right, verdict = not problems, f"the same bits in {len(found)} tensors"
-        failed |= not is_right
-        if rank == 0:
-            verdict = verdict if is_right else "\n    ".join(["WRONG", *problems[:6]])
-            print(f"  {case['name']}, tp={tp}: {verdict}", flush=True)
+        failed |= is_wrong(case, f"tp={tp}", len(found), problems)
     torch.distributed.barrier()
     sys.exit(failed and rank == 0)
+
+
+def is_wrong(case, ranks, count, problems):
+    """Called by every rank, with its own problems. The first prints the verdict."""
+    by_rank = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(by_rank, problems)
+    problems = list(dict.fromkeys(problem for own in by_rank for problem in own))
+    if "must_say" in case:  # a control, which shows that the comparison can fail
+        is_right = bool(problems) and all(case["must_say"] in p for p in problems)
+        verdict = f"says {case['must_say']!r}, as it must"
+    else:
+        is_right, verdict = not problems, f"the same bits in {count} tensors"
+    if torch.distributed.get_rank() == 0:
+        verdict = verdict if is_right else "\n    ".join(["WRONG", *problems[:6]])
+        print(f"  {case['name']}, {ranks}: {verdict}", flush=True)
+    return not is_right
 
 
 def tensors_of(model):
@@ -81,7 +86,7 @@ def tensors_of(model):
     return tensors
 
 
-def _differences(expected, found, placeholders):
+def differences(expected, found, placeholders=()):
     yield from (f"only one has {name}" for name in sorted(expected.keys() ^ found.keys()))
     for name in sorted(expected.keys() & found.keys()):
         if not name.endswith(placeholders) and _bits(expected[name]) != _bits(found[name]):

@@ -1,4 +1,4 @@
-"""An environment for each engine, with no shardprep in it and no way out of this machine."""
+"""An environment for each engine, with no way out of this machine."""
 
 import os
 import shutil
@@ -75,9 +75,13 @@ class Environment:
         (found,) = self._packages.glob(f"{self.engine.layout}-*.dist-info")
         return found.stem.partition("-")[2]
 
-    def variables(self):
+    def variables(self, with_shardprep=False):
+        """The project's entry points are always in sight, but not its code."""
         caches = dict.fromkeys(("VLLM_CACHE_ROOT", "XDG_CACHE_HOME"), str(self.folder / "cache"))
-        return os.environ | QUIET_AND_LOCAL | ON_THE_CPU | caches | {"PYTHONPATH": str(TESTS)}
+        found = {"PYTHONPATH": str(TESTS), "VLLM_PLUGINS": ""}
+        if with_shardprep:
+            found = {"PYTHONPATH": f"{TESTS}:{TESTS.parent / 'src'}", "VLLM_PLUGINS": "shardprep"}
+        return os.environ | QUIET_AND_LOCAL | ON_THE_CPU | caches | found
 
     def install(self):
         """Unless it has been. To take a newer release, delete the folder."""

@@ -66,8 +66,12 @@ def load(arguments):
     return model
 
 
-if __name__ == "__main__":
+def prepare():
     ModelRegistry.models = _InThisProcess(ModelRegistry.models)
     # Gemma 3's class imports it, and it imports torchvision.
     sys.modules["transformers.models.gemma3.image_processing_gemma3"] = mock.MagicMock()
+
+
+if __name__ == "__main__":
+    prepare()
     comparison.main(join, load, PLACEHOLDERS)

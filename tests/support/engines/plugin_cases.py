@@ -1,0 +1,114 @@
+"""Tiny checkpoints and their default shards, for the engines' own `load_weights` to cut again."""
+
+import json
+import shutil
+from contextlib import redirect_stderr
+from io import StringIO
+
+import torch
+
+import shardprep
+from support.engine_kinds import ENGINE_KINDS, SIZES, quantize_for_engines
+from support.engines.cases import Cases, give_own_head
+from support.models import read_tensors, write_checkpoint
+from support.processes import TESTS
+from support.quantized import quantize
+from support.tiny_configs import TINY_CONFIGS
+
+ARRANGEMENTS = {
+    "tp=2": ["-tp", "2"],
+    "pp=2": ["-pp", "2"],
+    "tp=2 with whole experts": ["-tp", "2", "--enable-expert-parallel"],
+}
+TP, PP, EP = ARRANGEMENTS
+# The last three are reshaped or joined before they are cut, or transformed after they are copied.
+_DENSE = "llama llama_tied qwen2 qwen3 gemma2 gemma3 phi3 opt bloom gpt_neox falcon_h1"
+_MIXTURES = "mixtral qwen3_moe glm4_moe deepseek_v3 gpt_oss"
+_CHANGES = {"glm4_moe": {"first_k_dense_replace": 0}}  # vLLM wants experts in every stage
+
+
+class PluginCases(Cases):
+    def add_all(self, only):
+        for name in only or f"{_DENSE} {_MIXTURES}".split():
+            arrangements = [TP, PP, EP] if name in _MIXTURES.split() else [TP, PP]
+            self.add(name, self.model(name, **_CHANGES.get(name, {})), arrangements)
+        if not only:
+            self._add_encodings()
+            self._add_draft()
+            self._add_other_sources()
+        self._add_controls()
+        return self.cases
+
+    def add(self, name, original, arrangements=(TP,), ours=None, **more):
+        ours = ours or self.split(original)
+        for ranks in arrangements:
+            case = {"name": name, "original": original, "ours": ours, "ranks": ranks}
+            arguments = [*ARRANGEMENTS[ranks], *more.get("arguments", ())]
+            self.cases.append(case | more | {"arguments": arguments})
+        return ours
+
+    def split(self, original):
+        tp = min(4, shardprep.plan(original, gpus=1, gpu_memory="8GB")["largest_tp"])
+        with redirect_stderr(StringIO()):  # the warning that there is no tokenizer
+            return shardprep.split(original, tp, next(self._folders), max_part_size="400kB")
+
+    def _add_encodings(self):
+        dense = self.model("llama", **SIZES, num_key_value_heads=4)
+        for kind in ENGINE_KINDS:
+            self.add(f"llama, {kind}", quantize_for_engines(dense, next(self._folders), kind))
+        self.add("llama, compressed 4 bits", quantize(dense, next(self._folders), "ct w4a16")[0])
+        for kind in ("AWQ", "GPTQ"):  # their settings don't say which layers were left out
+            source = quantize_for_engines(dense, next(self._folders), kind, pattern=r"attn.*weight")
+            self.add(f"llama, {kind} in attention only", source)
+        mixture = self.model("qwen3_moe", **SIZES, moe_intermediate_size=256, num_key_value_heads=4)
+        for kind in ("FP8 by block", "compressed FP8 by channel"):
+            source = quantize_for_engines(mixture, next(self._folders), kind)
+            self.add(f"qwen3_moe, {kind}", source, [TP, PP, EP])
+
+    def _add_draft(self):
+        source = self.model("glm4_moe", edit=_with_prediction_layer, num_nextn_predict_layers=1)
+        drafting = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
+        options = {"arguments": ["--speculative-config", drafting], "how": "draft"}
+        self.add("glm4_moe's prediction layer", source, [TP, EP], **options)
+
+    def _add_other_sources(self):
+        llama = self.model("llama")
+        self.add("llama, never split", llama, [TP, PP], ours=llama)
+        self.add("llama, tied in name only", self.model("llama_tied", edit=give_own_head))
+        half = self.model("llama", torch.float16)
+        self.add("llama, whose config has no dtype", write_checkpoint(half, half, None, dtype=None))
+        shards = self.add("llama, as float32", llama, arguments=["--dtype", "float32"])
+        self.add("llama, reloaded", llama, ours=shards, how="reload")
+        side_files = shardprep.pull(shards, next(self._folders), weights=False)
+        extra = ["--model-loader-extra-config", json.dumps({"url": str(shards)})]
+        self.add("llama, with its weights elsewhere", llama, ours=side_files, more=extra)
+        for sample in ("format-1", "format-2/falcon_h1"):
+            old = TESTS / "released" / sample
+            self.add(sample, shardprep.merge(old, next(self._folders)), ours=old)
+
+    def _add_controls(self):
+        llama = self.model("llama")
+        other = {name: tensor.flip(0) for name, tensor in read_tensors(llama).items()}
+        ours = self.split(write_checkpoint(next(self._folders), llama, other))
+        self.add("llama, with other weights", llama, ours=ours, must_say="differs")
+        damaged = shutil.copytree(self.split(llama), next(self._folders))
+        for path in damaged.glob("rank-*/part-00000.safetensors"):
+            data = bytearray(path.read_bytes())
+            data[len(data) // 2] ^= 1
+            path.write_bytes(data)
+        self.add("llama, with a flipped bit", llama, ours=damaged, must_say="is damaged")
+        short = {name: tensor for name, tensor in other.items() if name != "model.norm.weight"}
+        ours = write_checkpoint(next(self._folders), llama, short)
+        self.add("llama, without a norm", llama, ours=ours, must_say="were not initialized")
+
+
+def _with_prediction_layer(tensors):
+    depth = TINY_CONFIGS["glm4_moe"]["num_hidden_layers"]
+    last, new = f"model.layers.{depth - 1}.", f"model.layers.{depth}."
+    tokens, hidden = tensors["lm_head.weight"].shape
+    shapes = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), (hidden,))
+    shapes |= dict.fromkeys(("embed_tokens", "shared_head.head"), (tokens, hidden))
+    shapes |= {"eh_proj": (hidden, 2 * hidden)}
+    own = {f"{new}{name}.weight": torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    twins = {n.replace(last, new): t.flip(0) for n, t in tensors.items() if n.startswith(last)}
+    return tensors | own | twins

@@ -1,0 +1,72 @@
+"""`--load-format shardprep` against vLLM's default loader. Runs in vLLM's environment."""
+
+import json
+import sys
+import traceback
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from vllm import distributed
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from support.engines import comparison, vllm_loaders
+from support.engines.vllm_loaders import config_of
+
+
+def join(rank, size, address, arguments):
+    config = config_of(arguments)
+    config.model_config, parallel = None, config.parallel_config
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(size, rank, address, rank, "gloo")
+        sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+        distributed.ensure_model_parallel_initialized(*sizes)
+
+
+def load(arguments, how):
+    config = config_of(arguments)
+    model_config = config.model_config
+    if how == "draft":
+        model_config = config.speculative_config.draft_model_config
+    with set_current_vllm_config(config), set_default_torch_dtype(model_config.dtype):
+        torch.manual_seed(0)
+        loader = get_model_loader(config.load_config)
+        with torch.device("cpu"):
+            model = loader.create_model(config, model_config)
+        if how == "reload":
+            model.load_weights(loader.get_all_weights(model_config, model))
+        else:
+            loader.load_weights(model, model_config)
+    return comparison.tensors_of(model)
+
+
+def problems_of(case):
+    common, how = case["arguments"], case.get("how")
+    try:
+        expected = load([case["original"], *common], how)
+    except Exception:
+        return 0, ["vLLM itself: " + traceback.format_exc(limit=0).strip()[:200]]
+    try:
+        ours = [case["ours"], *common, "--load-format", "shardprep", *case.get("more", ())]
+        found = load(ours, how)
+    except Exception:
+        return 0, [traceback.format_exc(limit=-2)[-1200:].strip()]
+    return len(found), list(comparison.differences(expected, found))
+
+
+def check_all(rank, size, address, cases):
+    join(rank, size, address, [cases[0]["original"], *cases[0]["arguments"]])
+    torch.use_deterministic_algorithms(True)  # so that what nobody fills is alike in both
+    failed = [comparison.is_wrong(case, case["ranks"], *problems_of(case)) for case in cases]
+    torch.distributed.barrier()
+    sys.exit(any(failed) and rank == 0)
+
+
+if __name__ == "__main__":
+    vllm_loaders.prepare()
+    cases, is_right = json.loads(Path(sys.argv[1]).read_text()), True
+    for _, own in groupby(sorted(cases, key=lambda case: case["ranks"]), lambda c: c["ranks"]):
+        is_right &= comparison.in_ranks(2, check_all, list(own))
+    sys.exit(not is_right)
