@@ -144,6 +144,31 @@ def test_a_body_of_millions_of_values_is_refused_before_it_is_parsed(server, ite
     assert peak_bytes(server) - before < 10**8
 
 
+@pytest.mark.parametrize(
+    ("start", "item", "count", "end", "cause"),
+    [
+        (b"[", b"1000,", 1_900_000, b"1]", "at least 1900001 tokens"),
+        (b"[[1],[", b"1000,", 1_900_000, b"1]]", "maximum context length"),
+        (b"[", b'"ab",', 1_900_000, b'"a"]', "1900001 prompts; the most is 256"),
+        (b"[", b"[1000,1000,1000,1000],", 240_000, b"[1]]", "240001 prompts; the most is 256"),
+    ],
+    ids=["tokens", "tokens in a list", "texts", "lists"],
+)
+def test_too_many_prompts_or_tokens_never_become_objects(server, start, item, count, end, cause):
+    body = b'{"prompt":' + start + item * count + end + b"}"
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # which resets its peak
+    before = peak_bytes(server)
+    status, error = answer_on(server.send(body))
+    assert peak_bytes(server) - before < 4 * len(body)
+    assert status == 400 and cause in error["error"]["message"]
+
+
+@pytest.mark.parametrize("prompt", [[5] * 4096, [[5] * 4096] * 2, ['"[,\\' * 6] * 256, ',"' * 2048])
+def test_prompts_at_the_limits_are_not_counted_as_more(server, prompt):
+    asked = {"prompt": prompt, "max_tokens": 0, "user": '",[' * 9000}
+    assert answer_on(server.send(asked))[0] == 200
+
+
 def test_a_small_request_for_a_huge_answer(server):
     asked = {"prompt": "a" * 2000, "n": 48, "echo": True, "logprobs": 20, "max_tokens": 0}
     with server.limits(HELD_BYTES=10**6):  # it is refused before it competes for memory

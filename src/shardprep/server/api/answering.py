@@ -105,6 +105,8 @@ class Answerer:
         model, is_large = self._admission.replicas.model(), len(body) > _LARGE_BODY
 
         def parse() -> tuple[Endpoint[Any], int]:
+            if len(body) > _SMALL_BODY:
+                self._kind.refuse_unparsed(body, model, self._admission.places)
             endpoint = self._kind(body, model, self._prompter, self._spelling)
             return endpoint, endpoint.count_choices()
 

@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from itertools import count
 from typing import Any, ClassVar, Generic
 
+import msgspec
+
 from shardprep.server.api.choices import Choice, Delta, Detokenizer, Spelling, Stops
 from shardprep.server.api.parsing import Call, Parser, Reasoning
 from shardprep.server.api.prompts import Prompt, Prompter, past_the_context
@@ -31,6 +33,10 @@ class Endpoint(ABC, Generic[R]):
         self._model, self._prompter, self._spelling = model, prompter, spelling
         if max(self.request.logit_bias, default=0) >= model.vocabulary:
             raise ApiError(f"`logit_bias` takes tokens below {model.vocabulary}.", "logit_bias")
+
+    @staticmethod
+    def refuse_unparsed(body: bytes, model: Ready, most_choices: int) -> None:
+        """What its bytes already show to be too much. It may let more through, but never less."""
 
     @abstractmethod
     def count_choices(self) -> int: ...
@@ -59,9 +65,35 @@ class Endpoint(ABC, Generic[R]):
         )
 
 
+class _UnparsedPrompt(msgspec.Struct):
+    prompt: msgspec.Raw = msgspec.Raw()
+
+
 class Completions(Endpoint[CompletionRequest]):
     kind, id_prefix = CompletionRequest, "cmpl"
     whole_object = chunk_object = "text_completion"
+
+    @staticmethod
+    def refuse_unparsed(body: bytes, model: Ready, most_choices: int) -> None:
+        """Millions of small objects would leave the process larger, even once they are freed.
+
+        Python keeps each megabyte of them in which another request has put an object meanwhile.
+        """
+        try:
+            given = bytes(msgspec.json.decode(body, type=_UnparsedPrompt).prompt)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return  # `parse` says why
+        # Both are lower bounds. A text may hold any comma or bracket, and a quote if escaped.
+        if b'"' in given:
+            prompts, tokens = (given.count(b'"') - given.count(b'\\"')) // 2, 0
+        else:
+            prompts = max(1, given.count(b"[") - 1)
+            tokens = (given.count(b",") + 1) // prompts
+        if prompts > most_choices:
+            reason = f"There are at least {prompts} prompts; the most is {most_choices}."
+            raise ApiError(reason, "prompt")
+        if tokens > model.context:
+            raise past_the_context(f"A prompt has at least {tokens} tokens", model, "prompt")
 
     def count_choices(self) -> int:
         return len(self.request.prompts()) * self.request.n
