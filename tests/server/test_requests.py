@@ -132,6 +132,13 @@ SENTENCES = [
         {"messages": after(content=[{"type": "image_url", "max_pixels": 9}])},
         "There is no support for `messages[1].content[0].max_pixels`.",
     ),
+    *(
+        (
+            {"messages": [RESULT | {"content": result}]},
+            f"`messages[0].content` must be of type str | array, and not {kind}.",
+        )
+        for result, kind in ((0, "int"), (False, "bool"), ({}, "object"))
+    ),
     ({"messages": after(prefix=True)}, "There is no support for `messages[1].prefix`."),
     ({"messages": after(images=["a"])}, "There is no support for `messages[1].images`."),
     (

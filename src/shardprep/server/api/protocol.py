@@ -35,7 +35,8 @@ _IGNORED_IN_MESSAGES = {
     *("id", "index", "type", "status", "timestamp", "created_at", "metadata", "annotations"),
     *("parsed", "provider_specific_fields", "cache_control", "prompt_cache_breakpoint"),
 }
-_NOTHING: tuple[Any, ...] = (None, False, "", [], {})
+_NO_CONTENT: tuple[Any, ...] = (None, "", [])  # a tool's result of 0, false or {} says something
+_NOTHING: tuple[Any, ...] = (*_NO_CONTENT, False, {})
 # vLLM's options, each with the value at which it does nothing.
 _VLLM_OPTIONS: dict[str, Any] = {
     "response_format": "text",  # its type
@@ -295,7 +296,12 @@ def _is_kept(name: str, value: Any, kind: type[ApiRequest], neutral: dict[str, A
 def _without_records(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
-    return {k: v for k, v in message.items() if v not in _NOTHING and k not in _IGNORED_IN_MESSAGES}
+    return {
+        name: value
+        for name, value in message.items()
+        if value not in (_NO_CONTENT if name == "content" else _NOTHING)
+        and name not in _IGNORED_IN_MESSAGES
+    }
 
 
 # From msgspec's words to ours. The first that matches is taken.
