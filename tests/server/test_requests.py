@@ -116,6 +116,7 @@ def test_what_the_template_would_drop_is_refused(model, messages, lost):
 
 SENTENCES = [
     ({"temperature": -1}, "`temperature` must be >= 0.0."),
+    ({"repetition_penalty": 1e-40}, "`repetition_penalty` must be >= 0.001."),
     ({"top_p": "high"}, "`top_p` must be of type float, and not str."),
     ({"messages": []}, "The length of `messages` must be >= 1."),
     ({"messages": None}, "`messages` is required."),

@@ -109,7 +109,7 @@ class ApiRequest(_Strict, kw_only=True):
     top_p: Fraction = 1.0
     top_k: Annotated[int, Meta(ge=-1, le=2**31)] = 0
     min_p: Fraction = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] = 1.0
+    repetition_penalty: Annotated[float, Meta(ge=0.001, le=10)] = 1.0  # less could overflow
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     logit_bias: Annotated[
