@@ -144,6 +144,14 @@ def test_a_body_of_millions_of_values_is_refused_before_it_is_parsed(server, ite
     assert peak_bytes(server) - before < 10**8
 
 
+def test_values_that_are_escaped_in_a_calls_arguments_count_too(server):
+    call = {"function": {"name": "f", "arguments": '{"a": [LISTS[]]}'}}
+    body = json.dumps({"messages": [{"role": "assistant", "tool_calls": [call]}]})
+    body = body.replace("LISTS", r"\u005B]\u002c" * 1_500_000)
+    status, error = answer_on(server.send(body.encode(), CHAT))
+    assert status == 413 and "brackets" in error["error"]["message"]
+
+
 @pytest.mark.parametrize(
     ("start", "item", "count", "end", "cause"),
     [

@@ -160,7 +160,9 @@ async def _body(scope: Scope, receive: Receive, active: ActiveRequest) -> bytes:
 
 def _parsed_size(body: bytes) -> int:
     """At most. JSON's parser holds the interpreter, for as long as it has objects to make."""
-    commas, brackets = body.count(b","), sum(map(body.count, (b"[", b"{", b":")))
+    escapes = body.lower() if b"\\u00" in body else b""  # a call's arguments are parsed once more
+    commas, *others = (body.count(mark) + escapes.count(b"\\u%04x" % mark) for mark in b",[{:")
+    brackets = sum(others)
     if commas > limits.BODY_COMMAS or brackets > limits.BODY_BRACKETS:
         raise ApiError(
             f"The body may have at most {limits.BODY_COMMAS:,} commas, and "
