@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -210,6 +211,20 @@ def test_a_token_costs_the_same_however_long_the_answer(model):
         chunks = [start, *[" " * 20] * 100, *["</tool_call>a"] * 100]
         parsed(Parser(replace(markup, regions=regions), "", TOOLS), chunks)
     assert max(searched) < 300
+
+
+@pytest.mark.parametrize("key", ["const", "type", "$ref"])
+def test_a_call_costs_the_same_however_large_its_schema(key):
+    large = {key: "#/integer" * 10**6}
+    schema = {"properties": {"count": {"anyOf": [large, {"type": "integer"}]}}}
+    tools = [{"function": {"name": "edit", "parameters": schema}}]
+    parser = Parser(prompter("qwen3-coder").markup, "", tools)
+    tracemalloc.start()
+    try:
+        assert parsed(parser, [as_xml(count=1)])[2] == [edit(count=1)]
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_call_that_is_cut_short_or_that_nobody_offered_is_content():

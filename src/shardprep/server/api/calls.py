@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from types import NoneType
 from typing import Any
 
 import msgspec
@@ -15,8 +16,10 @@ from shardprep.server.api.parsing import Call, Region, Tools
 
 GAP = r"\s{0,8}"  # white space before a marker is part of it
 _MOST_SCHEMAS = 32  # that are read for one parameter; they may refer to each other
+_LONGEST_REFERENCE = 1000  # characters
 _GEMMA_QUOTE = '<|"|>'
 _TYPE_BY_FIRST_LETTER = {"{": "object", "[": "array", "t": "boolean", "f": "boolean", "n": "null"}
+_TYPE_BY_CLASS = {str: "string", dict: "object", list: "array", bool: "boolean", NoneType: "null"}
 
 
 def _decode(text: str | Raw, kind: Any) -> Any:
@@ -82,7 +85,10 @@ def _child(schema: Any, *keys: str) -> Any:
 
 
 def _types(root: Any, key: str) -> set[str]:
-    """Those that a tool's JSON schema allows for a parameter. The client may send anything."""
+    """Those that a tool's JSON schema allows for a parameter. The client may send anything.
+
+    This runs on the event loop, so it copies nothing that may be large.
+    """
 
     def listed(key: str) -> list[Any]:
         value = _child(schema, key)
@@ -90,13 +96,13 @@ def _types(root: Any, key: str) -> set[str]:
 
     types, schemas = set[str](), [_child(root, "properties", key)]
     for schema in islice(schemas, _MOST_SCHEMAS):
-        types |= {name.replace("integer", "number") for name in listed("type") if type(name) is str}
-        types |= {_type_of(_encode(value)) for value in listed("enum") + listed("const")}
+        types |= {name for name in listed("type") if type(name) is str}
+        types |= {_TYPE_BY_CLASS.get(type(v), "number") for v in listed("enum") + listed("const")}
         types |= {"null"} if _child(schema, "nullable") else set()
         schemas += listed("anyOf") + listed("oneOf") + listed("allOf")
         if isinstance(path := _child(schema, "$ref"), str):
-            schemas.append(_child(root, *path.split("/", 8)[1:]))
-    return types
+            schemas.append(_child(root, *path[:_LONGEST_REFERENCE].split("/", 8)[1:]))
+    return types | {"number"} if "integer" in types else types
 
 
 def _type_of(json: str) -> str:
