@@ -34,6 +34,29 @@ def test_spaces_and_split_characters(make):
     assert Detokenizer(tokenizer, new[-5:], keeps_special=False).add(new[-3:], True) == "本"
 
 
+def test_a_long_run_of_tokens_that_each_end_inside_a_character():
+    steps = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    [((first, second, third), _)] = steps.pre_tokenize_str("—")
+    names = [first + second, third + first + second, third]
+    words = tokenizers.Tokenizer(tokenizers.models.BPE({n: i for i, n in enumerate(names)}, []))
+    words.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    for count in range(50):
+        for tokens in ([0, *[1] * count, 2], [0, *[1] * count], [2] * count):
+            text = Detokenizer(tokenizer, [], keeps_special=False)
+            shown = "".join(text.add([token], False) for token in tokens) + text.add([], True)
+            assert shown == tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_like])
+def test_a_long_run_of_bytes_that_are_no_text(make):
+    tokenizer = make()
+    stray, after = tokenizer.encode("é")[-1], tokenizer.encode("a b")[-2:]
+    for count in range(40):
+        text, tokens = Detokenizer(tokenizer, [], keeps_special=False), [stray] * count + after
+        assert "".join(text.add([token], False) for token in tokens) == tokenizer.decode(tokens)
+
+
 def test_stop_strings_wherever_the_chunks_break():
     chance = random.Random(0)
 

@@ -32,12 +32,13 @@ class Detokenizer:
         both = self._decode(self._old + self._new)
         is_intact = both.startswith(self._old_text)
         text = both[len(self._old_text) :] if is_intact else self._decode(self._new)
-        if text.endswith("\ufffd") and not is_last and len(self._new) < _LONGEST_WAIT:
+        unfinished = "\ufffd" if text.endswith("\ufffd") and not is_last else ""
+        if unfinished and len(self._new) < _LONGEST_WAIT:
             return ""
-        if text:
-            self._old, self._old_text = self._new, self._decode(self._new)
+        if text:  # an unfinished character is left for the next token to complete
+            self._old, self._old_text = self._new, self._decode(self._new).removesuffix(unfinished)
         self._new = []
-        return text
+        return text.removesuffix(unfinished)
 
     def _decode(self, tokens: list[int]) -> str:
         options = {"skip_special_tokens": self._skips, "clean_up_tokenization_spaces": False}
