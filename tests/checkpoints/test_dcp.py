@@ -35,8 +35,6 @@ WRITERS = ["no_collectives", "file_for_each", "safetensors", "zstd", "async", "h
 @pytest.mark.parametrize("world", [2, 3])
 @pytest.mark.parametrize("writer", [*WRITERS, "experimental"])
 def test_every_way_to_write_one(writer, world, runs, ranks, tmp_path):
-    if writer == "zstd":
-        pytest.importorskip("zstandard")
     checks.assert_recovers(runs(world) / "writers", writer)
     checks.assert_splits(runs(world) / "writers", ranks(2), tmp_path / "shards", writer)
 

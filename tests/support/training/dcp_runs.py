@@ -58,7 +58,7 @@ def _save_in_every_way(folder, shard):
     writers = {
         "file_for_each": {"single_file_per_rank": False},
         "safetensors": {"serialization_format": SerializationFormat.SAFETENSORS},
-        **({"zstd": {"_extensions": [ZStandard()]}} if ZStandard.is_available() else {}),
+        "zstd": {"_extensions": [ZStandard()]},
     }
     for name, options in writers.items():
         writer = dcp.FileSystemWriter(folder / name, sync_files=False, **options)

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 
+import zstandard
+
 from shardprep.base.dtypes import WIDTH
-from shardprep.base.errors import needing_extra
 from shardprep.checkpoints.training.chunks import ChunkReader
 from shardprep.checkpoints.training.dcp.archives import ArchiveReader, FileSlice, not_there
 from shardprep.geometry.cuts import Shape
@@ -28,9 +29,7 @@ _KEPT = 16  # chunks, since a view such as one expert's rows opens its chunk ane
 class CompressedReader(ChunkReader):
     def __init__(self, files: Sequence[File]) -> None:
         super().__init__(files)
-        with needing_extra("zstd"):
-            import zstandard
-        self._zstd, self._unpacked = zstandard, lru_cache(_KEPT)(self._unpack)
+        self._unpacked = lru_cache(_KEPT)(self._unpack)
 
     def chunk(self, name: str, dtype: str, shape: Shape, place: Sequence[int]) -> Tensor:
         return self._unpacked(name, dtype, shape, *place)
@@ -42,11 +41,11 @@ class CompressedReader(ChunkReader):
         spill = _Spill(file.name)
         try:
             with as_stream(FileSlice(file, start, size)) as packed:
-                reader = self._zstd.ZstdDecompressor().stream_reader(packed)
+                reader = zstandard.ZstdDecompressor().stream_reader(packed)
                 while data := reader.read(2**20):
                     if spill.append(data) > most:
                         raise not_there(file, name)
-        except self._zstd.ZstdError:
+        except zstandard.ZstdError:
             raise damaged(file.name, f"its chunk of {name:.200} does not decompress") from None
         chunk = ArchiveReader([spill]).chunk(name, dtype, shape, (0, 0, spill.size))
         for member in list(spill.members.values()):  # now, since only the source's are checked last
