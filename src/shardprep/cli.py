@@ -135,6 +135,7 @@ def plan(as_json: bool, **options: Any) -> None:
     default="safetensors",
     help="pt: for the kernel layout on torch before 2.13.",
 )
+@click.option("--compress", is_flag=True, help="Store bfloat16 in two thirds of its size, exactly.")
 @click.option("--download", is_flag=True, help="Keep Hub weights in the cache; don't stream them.")
 @click.option("--push", metavar="REPO", help="Then upload to this Hub repo, private if it is new.")
 @click.option("--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster.")

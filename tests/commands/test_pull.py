@@ -51,7 +51,7 @@ def test_what_is_there_is_not_read_again_unless_it_was_touched(shards, tmp_path,
 
     node, whole, checked = shardprep.pull(shards, tmp_path / "node"), folder_bytes(shards), []
     check = checks.check_part_identity
-    monkeypatch.setattr(checks, "check_part_identity", lambda *a: checked.append(a[2]) or check(*a))
+    monkeypatch.setattr(checks, "check_part_identity", lambda *a: checked.append(a[1]) or check(*a))
     shardprep.pull(shards, node)
     assert not checked
     flip(node / PART, -5000)

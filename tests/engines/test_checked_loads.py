@@ -59,11 +59,18 @@ def after_each_flip(folder, flips):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("llama", None), ("qwen3_moe", None), ("llama", "gptq act-order")]
+    ("name", "kind", "compress"),
+    [
+        ("llama", None, False),
+        ("qwen3_moe", None, False),
+        ("llama", "gptq act-order", False),
+        ("llama", None, True),
+    ],
 )
-def test_one_flipped_bit_anywhere(name, kind, ranks, tiny, words, tmp_path):
+def test_one_flipped_bit_anywhere(name, kind, compress, ranks, tiny, words, tmp_path):
     source, exact = quantize(tiny(name), tmp_path, kind) if kind else (tiny(name),) * 2
-    shards = shardprep.split(source, 2, tmp_path / "s", tokenizer=words, max_part_size="200kB")
+    options = {"tokenizer": words, "max_part_size": "200kB", "compress": compress}
+    shards = shardprep.split(source, 2, tmp_path / "s", **options)
     expected, chance = logits_of(plain_model(exact)), random.Random(f"{name} {kind}")
     assert relative_error(ranks(2).run(outputs_of, "load", shards)[0][0], expected) < 1e-5
     sizes, flips = {name: len(data) for name, data in folder_bytes(shards).items()}, []

@@ -240,12 +240,16 @@ def test_damage_is_found_however_it_was_read(is_copied, tiny_shards, tmp_path):
         whole_tensors(shards)
 
 
+@pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize(("wanted", "has_gaps"), [("", False), ("mlp.up_proj", True)])
-def test_the_kernel_reads_nothing_ahead_between_gaps(wanted, has_gaps, larger, monkeypatch):
+def test_the_kernel_reads_nothing_ahead_between_gaps(
+    wanted, has_gaps, compress, larger, tmp_path, monkeypatch
+):
+    shards = shardprep.split(larger[0], 3, tmp_path, compress=True) if compress else larger[1]
     exact = []
     monkeypatch.setattr(page_cache, "is_cached", lambda *_: False)
     monkeypatch.setattr(page_cache, "read_exactly", exact.append)
-    with weights_of(larger[1]).loading(DEVICE) as lazy:
+    with weights_of(shards).loading(DEVICE) as lazy:
         copies = {name: empty_like(one).copy_(one) for name, one in lazy if wanted in name}
     assert bool(exact) == has_gaps
     expected = read_tensors(larger[0])

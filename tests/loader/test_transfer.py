@@ -67,7 +67,7 @@ def test_random_tensors_arrive_whole_with_their_hashes(seed):
         copy = Copy("weight", stored.dtype, source, offset, sizes, report, (1,), [(target, 0)])
         cases.append((stored, target, hashes, copy))
 
-    transfer = Transfer(DEVICE)
+    transfer = Transfer(DEVICE, 4)
     transfer.submit(copy for *_, copy in cases)
     transfer.finish()
 
@@ -80,7 +80,7 @@ def test_random_tensors_arrive_whole_with_their_hashes(seed):
 
 
 def test_neighbours_share_reads_that_fill_the_buffer():
-    source, transfer = Source(), Transfer(DEVICE)
+    source, transfer = Source(), Transfer(DEVICE, 4)
     for _ in range(35):
         offset = source.append(torch.ones(50, dtype=torch.float16))
         transfer.submit(whole(torch.float16, torch.empty(50, device=DEVICE), source, offset))
@@ -96,7 +96,7 @@ def test_copies_wait_for_the_fill_that_deterministic_algorithms_queue():
     torch.use_deterministic_algorithms(True)
     try:
         for _ in range(3):  # at first, allocating waits for the GPU and would hide the race
-            transfer = Transfer(DEVICE)
+            transfer = Transfer(DEVICE, 4)
             torch.cuda._sleep(10**9)
             target = torch.empty(4 * BATCH, device=DEVICE)
             transfer.submit(whole(torch.float32, target, source))
@@ -110,7 +110,7 @@ def test_more_failed_reads_than_buffers_end_with_the_error():
     def fail(buffer, offset):
         raise ShardprepError("The part is truncated.")
 
-    transfer = Transfer(DEVICE)
+    transfer = Transfer(DEVICE, 4)
     for _ in range(50):
         transfer.submit(whole(torch.float16, torch.empty(BATCH, device=DEVICE), fail))
     with pytest.raises(ShardprepError, match="truncated"):

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import shardprep
+from shardprep.shards.compression import HEADER_BYTES
+from support.disk import flip
 from support.hub import LFS
 from support.models import folder_bytes, logits_of, plain_model, relative_error, save_tokenizer
 from support.processes import SHARDPREP, cli, finish, free_port, start, torchrun
@@ -100,6 +102,24 @@ def test_split_push_and_load_by_the_cards_own_snippet(hub, tiny, tmp_path):
     hub.requests.clear()
     assert cli(*command, "--max-new-tokens", 4, env=env).stdout == online
     assert len(hub.requests) == 2  # the command and rank 0 each ask once where the branch is
+
+
+def test_compressed_shards_go_there_and_back(hub, push, tiny, tmp_path):
+    source = shutil.copytree(tiny("llama"), tmp_path / "source")
+    save_tokenizer(source)
+    push(shards := shardprep.split(source, 2, tmp_path / "shards", compress=True))
+    env = hub.environment(tmp_path / "node", **LFS)
+    cli("pull", REPO, tmp_path / "pulled", env=env)
+    assert pushed(hub) == folder_bytes(shards) == folder_bytes(tmp_path / "pulled", "**/[!.]*")
+
+    tokens = plain_model(source).generate(torch.tensor([[5, 6]]), max_new_tokens=4)[0, 2:]
+    generate = ["generate", REPO, "--prompt", "w5 w6", "--max-new-tokens", 4]
+    assert cli(*generate, env=env).stdout.split() == [f"w{token}" for token in tokens]
+    (cached,) = tmp_path.glob("node/hub/*/snapshots/*/rank-01/*.safetensors")
+    flip(cached, HEADER_BYTES)  # so the first piece is no frame at all
+    mended = cli(*generate, env=env)
+    assert mended.stdout.split() == [f"w{token}" for token in tokens]
+    assert "fetched again" in mended.stderr
 
 
 @pytest.mark.oldest

@@ -102,6 +102,14 @@ def test_an_engine_s_layout(split, s3, stored, bucket, tiny, tiny_shards):
     )
 
 
+def test_compressed_shards(split, s3, stored, bucket, medium, tmp_path):
+    source, options, _ = medium
+    here = folder_bytes(shardprep.split(source, output=tmp_path / "here", compress=True, **options))
+    for output in (bucket, "out"):
+        finish(split(stored(source), output, "--compress"))
+    assert s3.files(bucket) == folder_bytes(tmp_path / "out") == here
+
+
 def test_from_the_hub_at_the_driver_s_commit(site, split, medium, tiny, tmp_path):
     commit = site.hub.publish("org/model", medium[0])
 

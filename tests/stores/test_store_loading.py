@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 
+import shardprep
 from support.models import folder_bytes, logits_of, plain_model, relative_error, tokens_of
 from support.processes import run
 from support.proxy import Proxy
@@ -33,9 +34,18 @@ def test_both_routes(route, s3, stored, ranks, medium, tmp_path):
             assert sum(request.sent for request in weights_read(second)) < size / 20
 
 
-def test_the_cache_follows_the_bucket(s3, bucket, ranks, tiny, tiny_shards, tmp_path):
-    import shardprep
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_rank_fetches_only_its_compressed_bytes(route, s3, bucket, ranks, medium, tmp_path):
+    shardprep.split(medium[0], 2, bucket, compress=True, max_part_size="20MB")
+    size = sum(len(data) for name, data in s3.files(bucket).items() if "rank-01" in name)
+    with closing(Proxy(s3.port)) as first, closing(Proxy(s3.port)) as second:
+        arguments = outputs_through, [first.url, second.url], route, bucket
+        for logits, _ in ranks(2).run(*arguments, generate=False, cache_dir=tmp_path):
+            assert relative_error(logits, logits_of(plain_model(medium[0]))) < 1e-5
+        assert size <= sum(request.sent for request in weights_read(second)) < 1.05 * size
 
+
+def test_the_cache_follows_the_bucket(s3, bucket, ranks, tiny, tiny_shards, tmp_path):
     arguments = outputs_through, [s3.url] * 2, "checkpoint", bucket
     for source in (tiny("llama"), tiny("llama", seed=1)):
         shardprep.split(source, 2, bucket, force=True)

@@ -36,6 +36,7 @@ def test_from_store_to_store(s3, stored, bucket, proxy, larger, tmp_path, capsys
         ("llama", {"quantize": "int8"}),
         ("gpt2", {"quantize": "int8", "dtype": "bfloat16"}),
         ("qwen3_moe", {"quantize": "fp8", "max_part_size": "200kB"}),
+        ("qwen3_moe", {"compress": True, "max_part_size": "400kB"}),
         ("llama", {"layout": "vllm", "dtype": "bfloat16"}),
         ("bloom", {"layout": "kernel", "dtype": "float16"}),
         ("bloom", {"layout": "kernel", "dtype": "float16", "format": "pt"}),

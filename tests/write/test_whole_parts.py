@@ -20,7 +20,7 @@ class Claimed(Exception):
 
 def claim(source, output, **options):
     """The job and the destination of a split that has gone no further than its claim."""
-    with mock.patch.object(folder, "write_part", side_effect=Claimed) as write, suppress(Claimed):
+    with mock.patch.object(folder, "_write_here", side_effect=Claimed) as write, suppress(Claimed):
         shardprep.split(source, 3, output, **options)
     return write.call_args.args[:2]
 
@@ -54,10 +54,11 @@ def test_a_late_attempt_leaves_a_finished_part_alone(tiny, tiny_shards, tmp_path
     assert folder_bytes(tmp_path) == folder_bytes(tiny_shards("llama", 3))
 
 
+@pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("seed", [0, 1], ids=["the same job", "another job"])
-def test_an_attempt_that_outlives_its_job(seed, tiny, tmp_path):
-    zombie = Zombie(*claim(tiny("llama"), tmp_path))
-    shardprep.split(tiny("llama", seed=seed), 3, tmp_path, force=True)
+def test_an_attempt_that_outlives_its_job(seed, compress, tiny, tmp_path):
+    zombie = Zombie(*claim(tiny("llama"), tmp_path, compress=compress))
+    shardprep.split(tiny("llama", seed=seed), 3, tmp_path, force=True, compress=compress)
     before = {path: LocalFile(path).stamp() for path in tmp_path.rglob("*") if path.is_file()}
     assert "Another shardprep has taken" in str(zombie.wake())
     assert {p: LocalFile(p).stamp() for p in tmp_path.rglob("*") if p.is_file()} == before
@@ -80,9 +81,10 @@ def test_threads_stay_within_their_lead(ahead, larger, tmp_path, monkeypatch):
     assert folder_bytes(shardprep.split(larger[0], 3, tmp_path)) == folder_bytes(larger[1])
 
 
-def test_a_failure_wakes_the_threads_that_wait(disk, larger, tmp_path, monkeypatch):
+@pytest.mark.parametrize("compress", [False, True])
+def test_a_failure_wakes_the_threads_that_wait(compress, disk, larger, tmp_path, monkeypatch):
     monkeypatch.setattr(in_order, "MOST_AHEAD", 0)
-    job, destination = claim(larger[0], tmp_path)
+    job, destination = claim(larger[0], tmp_path, compress=compress)
     disk.room = 5e6
     with pytest.raises(OSError, match="No space"):
         write_whole_part(job, destination, 0, lambda count: None)

@@ -35,6 +35,8 @@ class Info(TypedDict):
     encodings: list[str]
     rank_bytes: list[int]  # each rank's weights
     disk_bytes: int  # every file but the manifest
+    compressed: bool
+    weight_bytes: int  # all ranks' tensors, before any compression
     parts: int  # files for each rank
     format: int
     launch: str  # what to do with the script
@@ -62,7 +64,9 @@ def info(shards: StrPath, *, revision: str | None = None) -> Info:
         quantize=manifest.quantize,
         encodings=manifest.encoding_names,
         rank_bytes=plan.without_carried.rank_bytes(),
-        disk_bytes=sum(record.size for record in manifest.files.values()),
+        disk_bytes=manifest.disk_bytes,
+        compressed=manifest.compressed,
+        weight_bytes=sum(plan.rank_bytes()),
         parts=len(plan.parts),
         format=manifest.format,
         launch=usage.launch,
@@ -95,6 +99,8 @@ def usage_of(manifest: Manifest, folder: Location, revision: str | None = None) 
 
 def info_text(report: Info) -> str:
     sizes = list(map(format_size, report["rank_bytes"]))
+    unpacked = f" ({format_size(report['weight_bytes'])} decompressed)" * report["compressed"]
+    files = f"{format_size(report['disk_bytes'])} in all{unpacked}"
     facts = {
         "Shards": report["shards"],
         "Source": _named(report["source"]),
@@ -105,7 +111,7 @@ def info_text(report: Info) -> str:
         "dtype": report["dtype"],
         "Encodings": ", ".join(report["encodings"]),
         "Ranks": f"{sizes[0]} each" if len(set(sizes)) == 1 else ", ".join(sizes),
-        "Files": f"{format_size(report['disk_bytes'])} in all, {report['parts']} for each rank",
+        "Files": f"{files}, {report['parts']} for each rank",
         "Format": str(report["format"]),
     }
     lines = [f"{label:11}{' '.join(text.splitlines())}" for label, text in facts.items() if text]

@@ -31,9 +31,10 @@ def split_summary(folder: StrPath) -> str:
     plan, shares = manifest.plan, manifest.plan.without_carried.rank_bytes()
     usage = usage_of(manifest, location)
     precision = _precision(NAMES[manifest.dtype], manifest.encoding_names)
+    stored = f" Compressed, it takes {format_size(manifest.disk_bytes)}." * manifest.compressed
     lines = [
         f"{folder}: tp={plan.tp}, {precision}, {format_size(sum(plan.rank_bytes()))} in all, "
-        f"{format_size(max(shares))} on the fullest rank.",
+        f"{format_size(max(shares))} on the fullest rank.{stored}",
         "",
         usage.launch,
         "",

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from shardprep.base.dtypes import parse_dtype
-from shardprep.base.errors import explaining_os_errors
+from shardprep.base.errors import UsageError, explaining_os_errors
 from shardprep.base.file_names import MANIFEST
 from shardprep.base.messages import say
 from shardprep.base.sizes import parse_size
@@ -16,6 +16,7 @@ from shardprep.encodings.quantizing import check_quantize
 from shardprep.encodings.settings import activations_note, read_settings
 from shardprep.geometry.plan import check_tp
 from shardprep.layouts import choose_layout
+from shardprep.layouts.deepspeed import DEFAULT
 from shardprep.prepare.adapter import open_adapters
 from shardprep.prepare.conversion import convert
 from shardprep.prepare.reading import open_model, read_source
@@ -55,6 +56,7 @@ def split(
     force: bool = False,
     config: StrPath | None = None,
     ray: str | None = None,
+    compress: bool = False,
 ) -> Path | str:
     """Cut a model for `tp` ranks and return the shard folder: a Path, or a bucket's URL.
 
@@ -62,7 +64,7 @@ def split(
     resumes. The other arguments are the options of `shardprep split`.
     """
     options = dtype, max_part_size, quantize, adapter, tokenizer, layout, format, download
-    prepare = partial(_prepare, model, tp, output, config, *options)
+    prepare = partial(_prepare, model, tp, output, config, bool(compress), *options)
     job = prepare(revision)
     if push is not None:
         from shardprep.publish.upload import Upload
@@ -83,6 +85,7 @@ def _prepare(
     tp: int,
     output: StrPath | None,
     config: StrPath | None,
+    compress: bool,
     dtype: str | None,
     max_part_size: int | str,
     quantize: str | None,
@@ -97,6 +100,14 @@ def _prepare(
     check_tp(tp)
     check_quantize(quantize)
     chosen, part_size = choose_layout(layout, format), parse_size(max_part_size, "--max-part-size")
+    if compress:
+        if chosen is not DEFAULT:
+            raise UsageError(
+                f"{chosen.engine} reads the files of --layout {layout} by itself, and can't "
+                "decompress them. Leave out --compress, or leave out --layout: the default one "
+                "loads in DeepSpeed, vLLM and SGLang with shardprep installed."
+            )
+        part_size //= tp  # a part's files are written, resumed and spooled together
     cast_to = None if dtype is None else parse_dtype(dtype)
     destination = None if output is None else open_destination(output)
 
@@ -121,7 +132,8 @@ def _prepare(
         made.side_files,
         settings=json.dumps([location.origin.commit, [adapter.config for adapter in adapters]]),
         closing_name=MANIFEST,
-        closing=made.manifest.completed,
+        closing=replace(made.manifest, compressed=compress).completed,
+        compressed=compress,
         sources=[*parts_of(location), words or location, *trained],
         destination=destination,
         history=history,

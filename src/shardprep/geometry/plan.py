@@ -61,6 +61,11 @@ class Plan:
         entries = self.entries[self.parts[index].start : self.parts[index].stop]
         return Plan(self.tp, entries, (range(len(entries)),))
 
+    def piece_bounds(self, rank: int, index: int) -> list[int]:
+        """Byte offsets, within the rank's share of an entry, at which its pieces meet."""
+        pieces, width = self.entries[index].pieces(self.tp), WIDTH[self.entries[index].dtype]
+        return [pieces.offset(rank, block) * width for block in range(pieces.blocks + 1)]
+
     def rank_bytes(self) -> list[int]:
         return _rank_bytes(Counter(entry[1:] for entry in self.entries), self.tp)
 

@@ -41,6 +41,8 @@ class PartFile:
     """One rank's safetensors file of one part."""
 
     name: str
+    rank: int
+    index: int
     header: bytes  # with its length in front
     offsets: dict[int, int]  # entry index -> position in the file, in the file's order
     data_end: int  # the pieces' hashes and the digest follow, if the layout has them
@@ -147,6 +149,8 @@ class Layout:
         start = 8 + len(text)
         return PartFile(
             self.written_name(plan, rank, part),
+            rank,
+            part,
             len(text).to_bytes(8, "little") + text,
             {index: start + offset for index, offset in offsets.items()},
             start + data_end,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -16,7 +15,6 @@ import xxhash
 from shardprep.base.dtypes import Array
 from shardprep.storage.files import File
 from shardprep.storage.local import page_cache
-from shardprep.storage.local.file import LocalFile
 
 # Gives a source's bytes from an offset on, as many as the buffer holds: in that buffer, or as a
 # view of memory that has them already.
@@ -62,7 +60,7 @@ def view_of(data: Array) -> Read:
 
 
 def reader_of(file: File) -> Read:
-    return MappedFile(file.path) if file.path else partial(_read, file)
+    return MappedFile(file) if file.path else partial(_read, file)
 
 
 def _read(file: File, buffer: Array, offset: int) -> Array:
@@ -79,9 +77,8 @@ class MappedFile:
     file is opened on first use, and is closed and unmapped when the last reference to this goes.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._cold = path, False
-        self.has_gaps = False  # between the ranges that are wanted, so reading ahead is a waste
+    def __init__(self, file: File) -> None:
+        self._file, self._cold = file, False
 
     def __call__(self, buffer: Array, offset: int) -> Array:
         stop = offset + len(buffer)
@@ -89,12 +86,13 @@ class MappedFile:
         if not self._cold and not page_cache.is_cached(self._descriptor, stop - 1):
             self._cold = True
         if self._cold or stop > len(self._mapped):
-            return _read(LocalFile(self._path, self.has_gaps), buffer, offset)
+            return _read(self._file, buffer, offset)
         return self._mapped[offset:stop]
 
     @cached_property
     def _descriptor(self) -> int:
-        descriptor = os.open(self._path, os.O_RDONLY)
+        assert self._file.path
+        descriptor = os.open(self._file.path, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
         return descriptor
 

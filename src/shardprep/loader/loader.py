@@ -15,13 +15,14 @@ from numpy.lib.stride_tricks import as_strided
 
 from shardprep.base.dtypes import WIDTH, Array
 from shardprep.base.errors import ShardprepError, some_of
+from shardprep.base.workers import thread_count
 from shardprep.checkpoints.shard_folder import Gathered
 from shardprep.geometry.reads import Move, Run, Selection, plan_reads, strides_of
 from shardprep.loader import batches
 from shardprep.loader.batches import Copy
-from shardprep.loader.copying import MappedFile, Read, reader_of, view_of
+from shardprep.loader.copying import Read, reader_of, view_of
 from shardprep.loader.transfer import TORCH_TYPES, Transfer
-from shardprep.shards.parts import Part
+from shardprep.shards.parts import Part, mended_parts
 from shardprep.storage.crc import check_rest
 from shardprep.storage.files import File
 from shardprep.tensors.cast import Cast
@@ -89,7 +90,9 @@ class Loader:
         verify: bool,
         may_repeat: bool = True,
     ) -> None:
-        self.device, self.transfer, self._may_repeat = device, Transfer(device), may_repeat
+        # A thread that decompresses leaves the disk idle for half of its time.
+        threads = thread_count() * (2 if any(part.is_compressed for part in parts) else 1)
+        self.device, self.transfer, self._may_repeat = device, Transfer(device, threads), may_repeat
         self._parts, self._files, self._rank, self._turn = parts, files, rank, turn
         self._verify, self._submitted = verify, list[Wanted]()
         self._checks: set[Callable[[], None]] = set()
@@ -125,9 +128,10 @@ class Loader:
             if arrived is None:
                 file, start = placement.start(run.rank)
                 read = self._readers.get(file) or self._readers.setdefault(file, reader_of(file))
-                if placement.note and isinstance(read, MappedFile):
+                if placement.note:
                     first, width = start + run.start * WIDTH[tensor.dtype], WIDTH[tensor.dtype]
-                    read.has_gaps |= first - self._ends.get(file, 0) > _GAP_BYTES
+                    if first - self._ends.get(file, 0) > _GAP_BYTES:
+                        file.read_exactly()
                     self._ends[file] = first + sum(run.sizes) * width
             else:
                 read, start = view_of(arrived), 0
@@ -143,7 +147,7 @@ class Loader:
 
     def finish(self) -> None:
         self.wait()
-        while mended := [part.name for part in self._parts if part.was_mended(self._verify)]:
+        while mended := mended_parts(self._parts, self._verify):
             if not self._may_repeat:
                 raise ShardprepError(
                     f"The cached copy of {some_of(mended)} was damaged, and has been replaced. "

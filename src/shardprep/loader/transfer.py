@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from shardprep.base.dtypes import NUMPY, Array
-from shardprep.base.workers import thread_count
 from shardprep.loader import batches
 from shardprep.loader.batches import Batch, Copy, Span, pack
 from shardprep.loader.copying import copy_bytes
@@ -24,21 +23,21 @@ _PACKED_AT_ONCE = 4  # batches: enough to find the neighbours among several file
 class Transfer:
     """Its threads end whenever nothing is queued, so one that is abandoned leaves none behind."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._staging = device, _Staging(device, thread_count())
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self._device, self._staging = device, _Staging(device, threads)
         self._waiting: list[Copy] = []
         self._waiting_bytes = 0
         # Each job is for one thread, with an event after which its targets may be written.
         self._queue: deque[tuple[Iterable[Batch], torch.cuda.Event | None]] = deque()
         self._threads: set[threading.Thread] = set()
-        self._most_threads = thread_count()
+        self._most_threads = self._all_threads = threads
         self._lock = threading.Lock()  # for the queue and the threads
         self._failures: list[BaseException] = []
         self._closing = False
 
     def leave_a_core(self) -> None:
         """Use one thread fewer until `finish`, for a caller that has work of its own meanwhile."""
-        self._most_threads = thread_count() - 1
+        self._most_threads = self._all_threads - 1
 
     def reserve(self, size: int) -> None:
         """torch carves the weights out of this freed block, and saves a cudaMalloc for each."""
@@ -59,7 +58,7 @@ class Transfer:
 
     def finish(self) -> None:
         """More may be submitted afterwards."""
-        self._most_threads = thread_count()
+        self._most_threads = self._all_threads
         try:
             self._send_waiting()
             self._join()

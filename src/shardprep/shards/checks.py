@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 
 from shardprep.base.checksums import DIGEST_BYTES, block_hash
-from shardprep.base.dtypes import WIDTH, Array
+from shardprep.base.dtypes import Array
 from shardprep.base.errors import ShardprepError
-from shardprep.geometry.plan import Plan
 from shardprep.layouts.layout import PartFile
+from shardprep.shards.compression import Decompressed
 from shardprep.shards.manifest import FileRecord, Manifest
 from shardprep.shards.side_files import (
     EDITABLE,
@@ -115,15 +115,30 @@ def mending(location: Location, name: str, check: Callable[[], T]) -> T:
     return check()
 
 
-def check_part_identity(location: Location, manifest: Manifest, part: PartFile) -> File:
-    """That a part is whole, this rank's and from this split, without hashing its data."""
+def open_part(
+    location: Location,
+    manifest: Manifest,
+    part: PartFile,
+    on_damage: Callable[[ShardprepError], None] | None = None,
+) -> File:
+    """With the bytes that `part` describes, however they are stored."""
+    size = manifest.files[part.name].size
+    if manifest.compressed:
+        return Decompressed(check_size(location, part.name, size), manifest.plan, part, on_damage)
     file = check_size(location, part.name, part.size)
+    if size != part.size:
+        raise damaged(file.name, "its size is not the one that the manifest gives")
+    return file
+
+
+def check_part_identity(manifest: Manifest, part: PartFile, file: File) -> File:
+    """That a part is whole, this rank's and from this split, without hashing its data."""
     record = manifest.files[part.name]
     if manifest.layout.has_digest:
         digest = file.read(part.size - DIGEST_BYTES, DIGEST_BYTES)
         if digest.hex() != record.checksum:
             raise foreign_part(file.name)
-    if file.read(0, len(part.header)) != part.header or part.size != record.size:
+    if file.read(0, len(part.header)) != part.header:
         raise damaged(file.name, "its header is not the one that the manifest describes")
     return file
 
@@ -133,13 +148,6 @@ def foreign_part(name: str) -> ShardprepError:
         f"{name} belongs to another rank or another split, or is damaged: its digest is not the "
         "manifest's. Copy or download it again."
     )
-
-
-def piece_bounds(plan: Plan, rank: int, index: int) -> list[int]:
-    """Byte offsets, within the rank's share of an entry, at which its checksummed pieces meet."""
-    entry = plan.entries[index]
-    pieces = entry.pieces(plan.tp)
-    return [pieces.offset(rank, block) * WIDTH[entry.dtype] for block in range(pieces.blocks + 1)]
 
 
 def hash_share(

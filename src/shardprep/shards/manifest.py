@@ -16,7 +16,7 @@ from shardprep.base.version import VERSION
 from shardprep.encodings.encoding import Encoding, encoding_names
 from shardprep.geometry.cuts import Cut
 from shardprep.geometry.plan import Plan
-from shardprep.layouts.layout import PartFile, ShardLayout
+from shardprep.layouts.layout import ShardLayout
 from shardprep.shards.history import History
 
 FORMAT = 3
@@ -48,6 +48,7 @@ class Manifest:
     encodings: dict[str, Encoding]  # by logical weight. Format 1 leaves them to `quantize`
     history: History
     config: dict[str, Any] | None  # as config.json was written. Formats 1 and 2 don't say
+    compressed: bool = False
     format: int = FORMAT
     checksums: tuple[str, ...] = ()  # by entry
     files: dict[str, FileRecord] = field(default_factory=dict)
@@ -57,6 +58,10 @@ class Manifest:
     def side_files(self) -> list[str]:
         parts = set(self.layout.file_names(self.plan))
         return [name for name in self.files if name not in parts]
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(record.size for record in self.files.values())
 
     @property
     def own_files(self) -> set[str]:
@@ -82,9 +87,6 @@ class Manifest:
     @property
     def encoding_names(self) -> list[str]:
         return encoding_names(self.encodings) or ([self.quantize] if self.quantize else [])
-
-    def part_files(self, rank: int) -> list[PartFile]:
-        return [self.layout.part_file(self.plan, rank, i) for i in range(len(self.plan.parts))]
 
     def completed(self, receipt: Receipt, recipe: str) -> bytes:
         whole = replace(self, checksums=receipt.checksums, files=receipt.files, recipe=recipe)
@@ -116,6 +118,7 @@ class Manifest:
             "format": self.format,
             "written_by": f"shardprep {VERSION}",
             "layout": self.layout.name,
+            "compressed": self.compressed,
             "tp": plan.tp,
             "dtype": NAMES[self.dtype],
             "quantize": self.quantize,

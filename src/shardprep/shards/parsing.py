@@ -65,12 +65,14 @@ def _manifest(fields: ManifestFields) -> Manifest:
         {name: group.encoding for group in fields.encodings for name in group.weights},
         _history(fields),
         fields.config,
+        fields.compressed,
         fields.format,
         tuple(tensor.checksum for tensor in fields.tensors.values()),
         {name: FileRecord(*record) for name, record in fields.files.items()},
         fields.recipe,
     )
     _require(fields.tp * len(manifest.plan.parts) < len(fields.files), "too few files")
+    _require(manifest.layout.has_hashes or not fields.compressed, "compressed")
     _require(manifest.own_files <= fields.files.keys(), "a file is not listed")
     for name in fields.files.keys() - manifest.own_files:
         known = is_inside(name) and (is_side_file(name) or is_pipeline_file(name))

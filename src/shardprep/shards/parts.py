@@ -1,8 +1,9 @@
 """One rank's file of one part, opened when first needed, and the proof of what was read of it."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
@@ -11,13 +12,7 @@ from shardprep.base.dtypes import Array
 from shardprep.base.errors import ShardprepError
 from shardprep.base.workers import Workers, thread_count
 from shardprep.layouts.layout import PartFile
-from shardprep.shards.checks import (
-    check_part_identity,
-    check_size,
-    hash_share,
-    mending,
-    piece_bounds,
-)
+from shardprep.shards.checks import check_part_identity, hash_share, mending, open_part
 from shardprep.shards.manifest import Manifest
 from shardprep.storage.files import File, damaged
 from shardprep.storage.location import Location, Unavailable
@@ -31,6 +26,7 @@ class Part:
         self._was_refetched = False
         self._table: Array | None = None  # every piece's hash, once it is proved
         self._noted: list[tuple[int, int, Array]] = []  # entry, first block, hashes
+        self._damage: list[ShardprepError] = []  # pieces that did not decompress
 
     @cached_property
     def layout(self) -> PartFile:
@@ -40,16 +36,22 @@ class Part:
     def data_bytes(self) -> int:
         return self.layout.data_end - len(self.layout.header)
 
+    @property
+    def is_compressed(self) -> bool:
+        return self._manifest.compressed
+
+    @property
+    def path(self) -> Path | None:
+        """Of the file as it is stored, if that is on this machine."""
+        return self.location.file(self.name).path
+
     @cached_property
     def file(self) -> File:
-        file = check_size(self.location, self.name, self.layout.size)
-        file.checksum = self._manifest.files[self.name].checksum
-        return file
+        return mending(self.location, self.name, self._open)
 
     def confirm(self) -> None:
         """That it is whole, this rank's and from this split, without hashing its data."""
-        check = partial(check_part_identity, self.location, self._manifest, self.layout)
-        self.file = mending(self.location, self.name, check)
+        self.file = mending(self.location, self.name, self._open_checked)
 
     def note(self, entry: int, block: int, hashes: Array) -> None:
         """Any thread gives the hashes of the pieces that it has read, from that block on."""
@@ -57,12 +59,13 @@ class Part:
 
     def was_mended(self, verify: bool) -> bool:
         """Raises unless all that was read of it is right, or its cached copy could be replaced."""
-        if "file" not in vars(self):
-            return False
         noted, self._noted = self._noted, []
+        damage, self._damage[:] = self._damage[:1], []
         try:
             # It may have been replaced since it was first checked.
-            check_part_identity(self.location, self._manifest, self.layout)
+            self._open_checked()
+            if damage:
+                raise damage[0]
             if verify and noted:
                 self._prove(noted)
             return False
@@ -73,6 +76,14 @@ class Part:
         self._was_refetched = True
         self.confirm()
         return True
+
+    def _open(self) -> File:
+        file = open_part(self.location, self._manifest, self.layout, self._damage.append)
+        file.checksum = self._manifest.files[self.name].checksum
+        return file
+
+    def _open_checked(self) -> File:
+        return check_part_identity(self._manifest, self.layout, self._open())
 
     def _prove(self, noted: list[tuple[int, int, Array]]) -> None:
         plan, layout = self._manifest.plan, self.layout
@@ -101,7 +112,7 @@ class Part:
         def hash_rest(index: int) -> None:
             entry = self._manifest.plan.parts[self._index][index]
             own = slice(firsts[index], firsts[index + 1])
-            bounds = piece_bounds(self._manifest.plan, self.rank, entry)
+            bounds = self._manifest.plan.piece_bounds(self.rank, entry)
             edges = np.flatnonzero(np.diff(~is_known[own], prepend=False, append=False))
             for first, stop in edges.reshape(-1, 2):
                 rest = [bound - bounds[first] for bound in bounds[first : stop + 1]]
@@ -119,5 +130,18 @@ def open_parts(location: Location, whole: Sequence[Part], others: Sequence[Part]
     store = location.for_loading([part.name for part in whole])
     for part in whole:
         part.location = store
-    for part in (*whole, *others):
-        part.confirm()
+    Workers[Part](location.parallel_reads).run(Part.confirm, [*whole, *others])
+
+
+def mended_parts(parts: Sequence[Part], verify: bool) -> list[str]:
+    """Proves what was read of each, and names those that must be read again."""
+    opened, mended = [part for part in parts if "file" in vars(part)], list[str]()
+
+    def prove(part: Part) -> None:
+        if part.was_mended(verify):
+            mended.append(part.name)
+
+    Workers[Part](max((part.location.parallel_reads for part in opened), default=0)).run(
+        prove, opened
+    )
+    return sorted(mended)

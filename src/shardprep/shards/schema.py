@@ -63,6 +63,7 @@ class ManifestFields(Struct):
     steps: list[StepFields] | None = None
     encodings: list[EncodingFields] = []
     config: dict[str, Any] | None = None
+    compressed: bool = False
     carried_parts: Count = 0
     carried_lost: bool = True
     # Only old formats have these.

@@ -59,9 +59,9 @@ def file_checks(
             checks.check_whole_file(folder, manifest, name)
             return progress(manifest.files[name].size)
         part = manifest.layout.part_file(manifest.plan, rank, index)
-        _check_data(
-            manifest, rank, part, checks.check_part_identity(folder, manifest, part), progress
-        )
+        file = checks.check_part_identity(manifest, part, checks.open_part(folder, manifest, part))
+        scale = manifest.files[name].size / part.size  # below 1 if it is compressed
+        _check_data(manifest, part, file, lambda size: progress(int(size * scale)))
 
     found = {n: partial(checks.check_whole_file, folder, manifest, n) for n in manifest.side_files}
     return found | {
@@ -71,9 +71,7 @@ def file_checks(
     }
 
 
-def _check_data(
-    manifest: Manifest, rank: int, part: PartFile, file: File, progress: Callable[[int], None]
-) -> None:
+def _check_data(manifest: Manifest, part: PartFile, file: File, progress: Advance) -> None:
     hashes: dict[int, Array] = {}
     workers: Workers[list[int]] = Workers(thread_count())
 
@@ -82,7 +80,7 @@ def _check_data(
         progress(size)
 
     def hash_batch(entries: list[int]) -> None:
-        bounds = [checks.piece_bounds(manifest.plan, rank, entry) for entry in entries]
+        bounds = [manifest.plan.piece_bounds(part.rank, entry) for entry in entries]
         with file.shared_cursor(
             part.offsets[entries[0]], part.offsets[entries[-1]] + bounds[-1][-1]
         ):

@@ -1,9 +1,11 @@
 """A location that can be written: the interface for writing."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from shardprep.storage.location import Location, Unavailable
 
@@ -56,6 +58,22 @@ class Destination(Location):
 
         `among` files are written side by side. Any number of processes may upload one name.
         """
+
+    @contextmanager
+    def spool(self, name: str, among: int, confirm: Callable[[], None]) -> Iterator[WriteAt]:
+        """`upload`, for a file of unknown size. `confirm` may raise, just before it appears."""
+        with TemporaryFile() as file:
+
+            def write_at(data: memoryview | bytes, offset: int) -> None:
+                file.seek(offset)
+                file.write(data)
+
+            yield write_at
+            with self.upload(name, file.seek(0, os.SEEK_END), among) as write:
+                file.seek(0)
+                while data := file.read(_COPY_BYTES):
+                    write(data)
+                confirm()
 
     def copy(self, source: str, name: str) -> None:
         """Durably. Here the bytes pass through this process; a store may know a shorter way."""

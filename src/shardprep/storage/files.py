@@ -73,6 +73,9 @@ class File(ABC):
     def read_ahead(self) -> None:  # noqa: B027 (optional)
         """A hint that a long range is often all that is being read, and needs all the speed."""
 
+    def read_exactly(self) -> None:  # noqa: B027 (optional)
+        """A hint that there are gaps between the ranges that are wanted."""
+
     @contextmanager
     def shared_cursor(self, start: int, stop: int) -> Iterator[None]:
         """Let this thread's consecutive reads inside the range share one cursor."""

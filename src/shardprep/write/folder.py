@@ -127,7 +127,7 @@ def _writer(cluster: Cluster | None) -> Iterator[_Writer]:
 def _write_here(
     job: Job, destination: Destination, parts: Sequence[int], advance: Advance
 ) -> list[Receipt]:
-    if isinstance(destination, Editable):
+    if isinstance(destination, Editable) and not job.compressed:
         return [write_part(job, destination, index, advance) for index in parts]
     for index in parts:
         write_whole_part(job, destination, index, advance)

@@ -1,7 +1,7 @@
 """All that one resumable write needs, for a split and a merge alike."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import xxhash
@@ -26,6 +26,7 @@ class Job:
     settings: str  # whatever else decides the bytes
     closing_name: str  # of the file that marks the folder as whole
     closing: Callable[[Receipt, str], bytes]  # its contents, from all files and the recipe
+    compressed: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         for entry, tensor in zip(self.plan.entries, self.tensors, strict=True):
@@ -61,7 +62,7 @@ class Job:
         """What is to be written, as far as the options and samples of the source can tell."""
         plan, source = self.plan, [file.checksum or file.identity() for file in self.source_files]
         facts = self.settings, self.layout.name, plan.tp, plan.parts, self.side_records, source
-        recipe = xxhash.xxh3_128(ascii(facts).encode())
+        recipe = xxhash.xxh3_128(ascii([facts, self.compressed]).encode())
         for entry in plan.entries:
             recipe.update(ascii(entry[:3]).encode())
         recipe.update(ascii(list(dict.fromkeys(entry.cut for entry in plan.entries))).encode())

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from shardprep.base.messages import Advance
 from shardprep.base.workers import Workers, thread_count
-from shardprep.shards.checks import hash_share, piece_bounds, record_of
+from shardprep.shards.checks import hash_share, record_of
 from shardprep.shards.manifest import FileRecord, Receipt
 from shardprep.storage.destination import Draft, Editable
 from shardprep.tensors.tensor import Tensor
@@ -109,7 +109,7 @@ class _PartWriter(Sink):
             for rank, file in enumerate(stored if count else ()):
                 file.read_once()
                 start = self._files[rank].offsets[self._first + entry]
-                bounds = piece_bounds(self._plan, rank, entry)[: count + 1]
+                bounds = self._plan.piece_bounds(rank, entry)[: count + 1]
                 found = hash_share(file, start, bounds, workers.check)
                 done[:count] &= found == hashes.of_entry(entry)[:count, rank]
 

@@ -29,7 +29,8 @@ def is_done(job: Job, destination: Destination) -> bool:
     if destination.recall() == _state(job, destination):
         return True
     manifest = _finished_shards(destination)
-    if manifest is None or (manifest.layout.name, manifest.plan) != (job.layout.name, job.plan):
+    wanted = job.layout.name, job.plan, job.compressed
+    if manifest is None or (manifest.layout.name, manifest.plan, manifest.compressed) != wanted:
         return False
     if job.side_records != {name: manifest.files[name] for name in manifest.side_files}:
         return False

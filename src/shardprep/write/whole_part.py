@@ -1,13 +1,16 @@
-"""Writes one part from start to end, for a store or a cluster: each file appears only when whole.
+"""Writes one part from start to end, and each of its files appears only when whole.
+
+This is for a store, a cluster, and compressed parts, whose pieces' places depend on all before.
 
 A part's receipt is kept beside it until the commit. Any number of attempts may run at once, since
 one that finds a receipt, or another job's claim, gives up what it has uploaded.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import msgspec
 
@@ -17,10 +20,13 @@ from shardprep.layouts.layout import PartFile
 from shardprep.shards.checks import record_of
 from shardprep.shards.manifest import FileRecord, Receipt
 from shardprep.storage.destination import Destination, UploadBroke, Write
+from shardprep.write.compressing import compressing
 from shardprep.write.cutting import Hashes, cut_tensors
 from shardprep.write.in_order import InOrder
 from shardprep.write.job import Job
 from shardprep.write.journal import journal_name, read_record, require_claim
+
+T = TypeVar("T")
 
 _NEW_STARTS = 3  # of a part whose upload broke
 
@@ -71,7 +77,13 @@ def _attempt(job: Job, destination: Destination, index: int, advance: Advance) -
     names = [layout.file_name(plan, rank, index) for rank in range(plan.tp)]
     with suppress(_Overtaken):
         require_turn()
-        if names == [file.name for file in files]:
+        if job.compressed:
+            spools = [destination.spool(name, len(names), require_turn) for name in names]
+            with _side_by_side(spools) as writers, compressing(plan, files, writers) as made:
+                receipt = _send(job, destination, index, files, [f.write for f in made], advance)
+            for name, file in zip(names, made, strict=True):
+                receipt.files[name] = receipt.files[name]._replace(size=file.size)
+        elif names == [file.name for file in files]:
             with _uploads(destination, {file.name: file.size for file in files}) as writes:
                 receipt = _send(job, destination, index, files, writes, advance)
                 require_turn()
@@ -118,15 +130,18 @@ def _send(
     return Receipt(hashes.checksums(), records)
 
 
+def _uploads(
+    destination: Destination, sizes: dict[str, int]
+) -> AbstractContextManager[list[Write]]:
+    return _side_by_side([destination.upload(*file, len(sizes)) for file in sizes.items()])
+
+
 @contextmanager
-def _uploads(destination: Destination, sizes: dict[str, int]) -> Iterator[list[Write]]:
-    """They end side by side, since each takes a while."""
+def _side_by_side(files: Sequence[AbstractContextManager[T]]) -> Iterator[list[T]]:
+    """They end together, since each takes a while."""
     with ExitStack() as unfinished:
-        stacks = [unfinished.enter_context(ExitStack()) for _ in sizes]
-        yield [
-            stack.enter_context(destination.upload(name, size, len(sizes)))
-            for stack, (name, size) in zip(stacks, sizes.items(), strict=True)
-        ]
+        stacks = [unfinished.enter_context(ExitStack()) for _ in files]
+        yield [stack.enter_context(file) for stack, file in zip(stacks, files, strict=True)]
         Workers[ExitStack](min(len(stacks), 8)).run(ExitStack.close, stacks)
 
 

@@ -38,6 +38,7 @@ class PluginCases(Cases):
             self.add(name, self.model(name, **_CHANGES.get(name, {})), arrangements)
         if not only:
             self._add_encodings()
+            self._add_compressed()
             self._add_draft()
             self._add_other_sources()
         self._add_controls()
@@ -69,10 +70,12 @@ class PluginCases(Cases):
             self.cases.append(case | more | {"arguments": arguments})
         return ours
 
-    def split(self, original):
+    def split(self, original, **options):
         tp = min(4, shardprep.plan(original, gpus=1, gpu_memory="8GB")["largest_tp"])
         with redirect_stderr(StringIO()):  # the warning that there is no tokenizer
-            return shardprep.split(original, tp, next(self._folders), max_part_size="400kB")
+            return shardprep.split(
+                original, tp, next(self._folders), max_part_size="400kB", **options
+            )
 
     def _add_encodings(self):
         dense = self.model("llama", **SIZES, num_key_value_heads=4)
@@ -86,6 +89,10 @@ class PluginCases(Cases):
         for kind in ("FP8 by block", "compressed FP8 by channel"):
             source = quantize_for_engines(mixture, next(self._folders), kind)
             self.add(f"qwen3_moe, {kind}", source, [TP, PP, EP])
+
+    def _add_compressed(self):
+        source = self.model("qwen3_moe")
+        self.add("qwen3_moe, --compress", source, [TP, PP, EP], self.split(source, compress=True))
 
     def _add_draft(self):
         source = self.model("glm4_moe", edit=_with_prediction_layer, num_nextn_predict_layers=1)

@@ -29,8 +29,8 @@ class RankSource:
 
     @property
     def is_as_stored(self) -> bool:
-        """Whether its share is exactly its own files, which DeepSpeed can then open."""
-        return self.stored.is_stored_for(self.rank.among)
+        """Whether its share is exactly its own files' tensors, which DeepSpeed can then read."""
+        return self.stored.is_stored_for(self.rank.among) and not self.parts[0].is_compressed
 
 
 def open_source(world: World, options: LoadOptions) -> RankSource:

@@ -40,7 +40,7 @@ class Shards:
 
     Attributes:
         checkpoint: what to pass as `deepspeed.init_inference(checkpoint=...)`: the path of the
-            shards' JSON, or None if no files hold exactly this rank's share.
+            shards' JSON, or None if DeepSpeed can't read this rank's share from any files.
         options: the other keyword arguments for that call.
         device: where this rank's weights and inputs go.
         rank: this process's place in its replica, from 0 to tp - 1.
@@ -87,7 +87,7 @@ class Shards:
             self._agree_on(options)
             source = self._source = open_source(self._world, options)
         if source.parts:
-            read_ahead.start(sorted(part.file.path for part in source.parts if part.file.path))
+            read_ahead.start(sorted(filter(None, (part.path for part in source.parts))))
         elif not source.stored.manifest:
             read_ahead.start([f.path for f in source.stored.source.files if f.path], shared=True)
         tp = source.rank.among

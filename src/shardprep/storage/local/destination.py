@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +20,7 @@ from shardprep.storage.location import Location
 _TEMPORARY = ".tmp"
 _UPLOAD = re.compile(r"(.+)\.[0-9a-f]{16}\.tmp")
 _MEMO = "user.shardprep.checked"
-_WORTH_A_REQUEST = 2**20  # bytes
+_WORTH_A_REQUEST, _RELEASE_EVERY = 2**20, 2**24  # bytes
 
 
 class OutputFolder(Folder, Editable):
@@ -113,18 +113,34 @@ class OutputFolder(Folder, Editable):
 
     @contextmanager
     def upload(self, name: str, size: int, among: int = 1) -> Iterator[Write]:
-        temporary, written = self.path / f"{name}.{os.urandom(8).hex()}{_TEMPORARY}", 0
+        written = 0
 
         def write(data: bytes) -> None:
             nonlocal written
             write_at(data, written)
             written += len(data)
 
+        with self._replacing(name) as temporary, _LocalDraft(temporary, size).open() as write_at:
+            yield write
+
+    @contextmanager
+    def spool(self, name: str, among: int, confirm: Callable[[], None]) -> Iterator[WriteAt]:
+        def write_behind(data: memoryview | bytes, offset: int) -> None:
+            write_at(data, offset)
+            if (offset + len(data)) % _RELEASE_EVERY < len(data):
+                page_cache.release(file.fileno())
+
+        with self._replacing(name) as temporary, _LocalDraft(temporary, 0).open() as write_at:
+            with temporary.open("rb") as file:
+                yield write_behind
+            confirm()
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        temporary = self.path / f"{name}.{os.urandom(8).hex()}{_TEMPORARY}"
         try:
-            draft = _LocalDraft(temporary, size)
-            with draft.open() as write_at:
-                yield write
-            draft.flush()
+            yield temporary
+            _sync(temporary, release=True)
             temporary.replace(self.path / name)
             _sync(temporary.parent)
         finally:

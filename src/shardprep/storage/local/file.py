@@ -14,13 +14,15 @@ _RELEASE_EVERY = 2**25
 class LocalFile(File):
     path: Path
 
-    def __init__(self, path: Path, exactly: bool = False) -> None:
-        """If it is read `exactly`, the kernel reads nothing ahead."""
+    def __init__(self, path: Path) -> None:
         super().__init__(str(path), path.stat().st_size)
-        self.path, self._read_once, self._exactly = path, False, exactly
+        self.path, self._read_once, self._exactly = path, False, False
 
     def read_once(self) -> None:
         self._read_once = True
+
+    def read_exactly(self) -> None:
+        self._exactly = True
 
     def identity(self) -> str:
         with self.path.open("rb", buffering=0) as file:
