@@ -3,10 +3,11 @@
 python -m benchmarks split WORK     splitting, verifying and merging, against cp
 python -m benchmarks scale WORK     memory at 2.5 and 25 GB; planning 100,000 tensors
 python -m benchmarks peers WORK     other ways to make per-rank files
-python -m benchmarks cast WORK      host memory while four CPU ranks load with a cast
+python -m benchmarks cast WORK      host memory while four ranks load with a cast
 python -m benchmarks load WORK      loading shards and checkpoints on a GPU
 python -m benchmarks capped WORK    the cast on a GPU, in half as much memory as the model
 python -m benchmarks in_vllm WORK   vLLM's loaders on a GPU, from a disk and from a bucket
+python -m benchmarks compress WORK  split --compress: the split, and loads on a GPU
 python -m benchmarks first_token WORK   from torchrun to the first token, on a GPU
 python -m benchmarks decode WORK    each later token, with and without a CUDA graph
 python -m benchmarks kernels WORK   products with packed weights, on a GPU
@@ -37,6 +38,11 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--layers", type=int, help="the model's depth; each suite has a default")
     parser.add_argument("--only", default="", help="a pattern for the contenders to run")
+    parser.add_argument(
+        "--trained",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="in_vllm and compress: the model, or a folder, whose values fill the dense one",
+    )
     parser.add_argument("--vllm", default=sys.executable, help="serve: a Python that has vLLM")
     parser.add_argument("--older", type=Path, help="serve: another checkout, to run beside this")
     options = parser.parse_args()

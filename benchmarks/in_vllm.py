@@ -1,7 +1,7 @@
 """Real vLLM's loaders on a GPU: the time to build a model and fill it, and the bytes that are read.
 
 vLLM must be installed, with Run:ai's streamer and its plugin for S3 in one folder. `--only` takes
-a pattern for a model and a case, such as "mixture (warm|bucket)".
+a pattern for "MODEL CASE: CONTENDER", such as "mixture (warm|bucket)". It must match our loader.
 """
 
 import json
@@ -11,12 +11,12 @@ import statistics
 import sys
 from contextlib import ExitStack
 
-import shardprep
 from benchmarks import buckets, models, vllm_ready
 from benchmarks.measure import SHARDPREP, in_shuffled_rounds, print_table, size_of, spread, timed
 
 TP = 4
 OURS, DEFAULT, READ = "--load-format shardprep", "default loader", "plain read of the share"
+STREAMER = "runai_streamer"  # it takes many times as long as the others, so it runs once
 _SHARDED = {"pattern": f"model-tp{TP}-rank-{{rank}}-part-{{part}}.safetensors"}
 # Ranks' arrangements, each with the ranks that a host might hold.
 _HOSTS = {
@@ -31,20 +31,23 @@ def _arguments(folder, load_format="auto", extra=None, *more):
     return [str(folder), "--load-format", load_format, *extras, *more]
 
 
-def _on_a_disk(source, shards, sharded):
+def _on_a_disk(source, shards, sharded, compressed):
     prefetch = "--safetensors-load-strategy", "prefetch"
     everywhere = {
         DEFAULT: _arguments(source),
         OURS: _arguments(shards, "shardprep"),
         "sharded_state": _arguments(sharded, "sharded_state", _SHARDED),
     }
+    if compressed:
+        everywhere[f"{OURS}, compressed"] = _arguments(compressed, "shardprep")
     on_one_host = everywhere | {
         "default loader with prefetch": _arguments(source, "auto", None, *prefetch),
-        "runai_streamer": _arguments(source, "runai_streamer"),
+        STREAMER: _arguments(source, STREAMER),
         f"{OURS}, unsplit": _arguments(source, "shardprep"),
     }
     plain = {READ: [str(shards)]}
-    return {"warm": on_one_host, "cold": on_one_host | plain, "cold, one rank": everywhere | plain}
+    cold = on_one_host | plain | {"plain read of the source": [str(source)]}
+    return {"warm": on_one_host, "cold": cold, "cold, one rank": everywhere | plain}
 
 
 def _in_a_bucket(stack, work, source, shards, sharded):
@@ -53,45 +56,41 @@ def _in_a_bucket(stack, work, source, shards, sharded):
     ours, theirs = (server.upload(one, f"{url}-{one.name}") for one in (shards, sharded))
     timed([*SHARDPREP, "pull", ours, side_files := work / "minio/side-files", "--no-weights"])
     return {
-        "runai_streamer": _arguments(url, "runai_streamer"),
+        STREAMER: _arguments(url, STREAMER),
         "runai_streamer_sharded": _arguments(theirs, "runai_streamer_sharded", _SHARDED),
         OURS: _arguments(side_files, "shardprep", {"url": ours}),
     }
 
 
-def prepare(work, config):
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
-    work = work / f"{config.num_hidden_layers}-layers"
-    source, shards, sharded = (work / name for name in ("source", "shards", "sharded"))
-    if not (sharded / "shardprep.json").exists():
-        models.add_tokenizer(models.generate(source, config), config)
-        shardprep.split(source, TP, shards)
-        shardprep.split(source, TP, sharded, layout="vllm")
-    return source, shards, sharded
+def _mixture(options):
+    config = models.qwen3_30b_a3b(options.layers or 7)
+    return models.servable(options.work / f"mixture-{config.num_hidden_layers}/source", config)
 
 
 def main(options):
     from benchmarks import vllm_ranks
 
-    shapes = {
-        "dense": models.llama_70b(options.layers or 5),
-        "mixture": models.qwen3_30b_a3b(options.layers or 7),
-    }
-    for kind, config in shapes.items():
+    def is_chosen(case, label=OURS):
+        return re.search(options.only, f"{kind} {case}: {label}")
+
+    for kind, make in (("dense", models.trained_llama), ("mixture", _mixture)):
         cases = ("warm", "cold", "cold, one rank", "bucket", "shares", "ready")
-        if not (cases := [case for case in cases if re.search(options.only, f"{kind} {case}")]):
+        if not (cases := list(filter(is_chosen, cases))):
             continue
-        source, shards, _ = folders = prepare(options.work / kind, config)
+        source = make(options)
+        shards, sharded = models.shards_of(source, TP), models.shards_of(source, TP, layout="vllm")
         title = f"The {kind} model, {size_of(source) / 1e9:.1f} GB"
         with ExitStack() as stack:
-            contenders = _on_a_disk(*folders)
+            # Noise would compress better than trained weights do.
+            compressed = kind == "dense" and models.shards_of(source, TP, compress=True)
+            contenders = _on_a_disk(source, shards, sharded, compressed)
             if "bucket" in cases:
-                contenders["bucket"] = _in_a_bucket(stack, options.work, *folders)
+                contenders["bucket"] = _in_a_bucket(stack, options.work, source, shards, sharded)
             jobs = [
                 vllm_ranks.Job(case, label, own[label], f"-tp {TP}", _ranks_of(case))
                 for case, own in contenders.items()
-                for _, label in in_shuffled_rounds(own, options.repeats)
-                if case in cases
+                for turn, label in in_shuffled_rounds(own, options.repeats)
+                if case in cases and is_chosen(case, label) and not (turn and label == STREAMER)
             ]
             jobs += [
                 vllm_ranks.Job("shares", OURS, _arguments(shards, "shardprep"), arrangement, ranks)
@@ -118,7 +117,7 @@ def _report_times(title, contenders, results):
         if not runs[OURS]:
             continue
         ours, rows = statistics.median(result.seconds for result in runs[OURS]), []
-        for label, own in runs.items():
+        for label, own in filter(lambda pair: pair[1], runs.items()):
             seconds = [result.seconds for result in own]
             read = statistics.median(result.read for result in own) / 1e9
             ratio = statistics.median(seconds) / ours

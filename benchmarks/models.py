@@ -6,10 +6,11 @@ from functools import cache
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, pre_tokenizers
 from tokenizers.models import WordLevel
 
+import shardprep
 from shardprep import families
 from shardprep.geometry.axes import shape_of
 
@@ -48,10 +49,10 @@ def llama_3_8b(layers, **changes):
     )
 
 
-def llama_70b(layers):
+def llama_70b(layers, dtype="float16"):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
     return transformers.LlamaConfig(
-        **sizes, num_key_value_heads=8, num_hidden_layers=layers, dtype="float16"
+        **sizes, num_key_value_heads=8, num_hidden_layers=layers, dtype=dtype
     )
 
 
@@ -82,9 +83,9 @@ def _noise():
     return (0.02 * torch.randn(2**24 + 43, generator=torch.Generator().manual_seed(0))).half()
 
 
-def random_tensor(name, shape, index):
-    """A rotation of one pool of noise: drawing billions of numbers would take minutes."""
-    count, pool = math.prod(shape), _noise()
+def random_tensor(name, shape, index, pool=None):
+    """A rotation of one pool of values: drawing billions of numbers would take minutes."""
+    count, pool = math.prod(shape), _noise() if pool is None else pool
     start = index * 104729 % (len(pool) // 2)
     run = pool[start : start + count]
     values = run.repeat(-(-count // max(1, len(run))))[:count].view(shape).clone()
@@ -143,7 +144,7 @@ def as_nvfp4(name, tensor):
     }
 
 
-def generate(folder, config, form="safetensors", encode=None):
+def generate(folder, config, form="safetensors", encode=None, pool=None):
     """`bin` is facebook/opt-13b's form: zip files, keys without `model.`, and no lm_head."""
     if (folder / "config.json").exists():
         return folder
@@ -168,7 +169,7 @@ def generate(folder, config, form="safetensors", encode=None):
             if is_full and not name.endswith(".bias"):
                 flush()
                 size = 0
-            tensor = random_tensor(name, shape_of(weight.axes), index)
+            tensor = random_tensor(name, shape_of(weight.axes), index, pool)
             name = name if form == "safetensors" else name.removeprefix("model.")
             pending.update(stored := encode(name, tensor) if encode else {name: tensor})
             size += sum(tensor.nbytes for tensor in stored.values())
@@ -176,6 +177,30 @@ def generate(folder, config, form="safetensors", encode=None):
     index = {"metadata": {}, "weight_map": weight_map}
     (folder / f"{stem}.{form}.index.json").write_text(json.dumps(index))
     config.save_pretrained(folder)
+    return folder
+
+
+def trained_llama(options):
+    """Llama-70B's layers in bfloat16, filled with a small trained model's matrices, repeated."""
+    config = llama_70b(options.layers or 5, "bfloat16")
+    folder = options.work / f"trained-llama-{config.num_hidden_layers}" / "source"
+    tensors = load_file(transformers.utils.cached_file(options.trained, "model.safetensors"))
+    pool = torch.cat([tensor.flatten() for tensor in tensors.values() if tensor.ndim == 2])
+    return servable(folder, config, pool / 16)  # for the wider layers; it only shifts the exponents
+
+
+def servable(folder, config, pool=None):
+    if not (folder / "tokenizer.json").exists():
+        config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+        add_tokenizer(generate(folder, config, pool=pool), config)
+    return folder
+
+
+def shards_of(source, tp, **options):
+    """Beside it. They stay for the next run."""
+    words = [source.name, f"tp{tp}", *(f"{key}-{value}" for key, value in options.items())]
+    if not ((folder := source.with_name("-".join(words))) / "shardprep.json").exists():
+        shardprep.split(source, tp, folder, **options)
     return folder
 
 

@@ -104,8 +104,10 @@ def _measure(job, config, rank, expected):
         started, before = time.perf_counter(), process.io_counters().read_bytes
         if config:
             found = dict(_filled(config).named_parameters())
-        else:
-            read_all(Path(job.arguments[0], f"rank-{rank:02}"))
+        elif (share := Path(job.arguments[0], f"rank-{rank:02}")).exists():
+            read_all(share)
+        elif rank == 0:
+            read_all(share.parent, 4 * len(job.ranks))
         seconds, read = time.perf_counter() - started, process.io_counters().read_bytes - before
     is_right = all(torch.equal(tensor, expected[name]) for name, tensor in found.items())
     for tensor in found.values():
