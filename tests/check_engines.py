@@ -19,7 +19,7 @@ from pathlib import Path
 from support.engines.environments import ENGINES, Environment
 
 
-def check_loaders(environment, work, only, configs):
+def check_loaders(environment, work, only, configs, packed):
     with ThreadPoolExecutor() as pool:
         installing = pool.submit(environment.install)
         from support.engines.cases import Cases
@@ -32,12 +32,15 @@ def check_loaders(environment, work, only, configs):
             checks["vllm_plugin"] = PluginCases, "--load-format shardprep", True
         else:
             checks["sglang_plugin"] = SglangCases, "shardprep's plugin", True
-        if configs:
+        if configs or packed:
             del checks[f"{layout}_loaders"]
         for module, (kind, _, _) in checks.items():
             (work / module).mkdir()
             cases = kind(environment.engine, work / module)
-            cases = cases.add_published(configs) if configs else cases.add_all(only)
+            if packed:
+                cases = cases.add_packed_classes(only, configs)
+            else:
+                cases = cases.add_published(configs) if configs else cases.add_all(only)
             (work / f"{module}.json").write_text(json.dumps(cases, default=str))
         installing.result()
     for module, (_, title, with_shardprep) in checks.items():
@@ -66,6 +69,7 @@ if __name__ == "__main__":
     parser.add_argument("--home", type=Path, default=Path(sys.prefix, "engines"))
     parser.add_argument("--only", nargs="+", metavar="TYPE", help="model types, for a loader")
     parser.add_argument("--configs", type=Path, help="for vLLM: folders with a config to shrink")
+    parser.add_argument("--packed", action="store_true", help="each class with --quantize shards")
     options = parser.parse_args()
     if options.configs and options.engine not in ("vllm", "vllm-newest"):
         parser.error("--configs is for vllm and vllm-newest")
@@ -75,4 +79,4 @@ if __name__ == "__main__":
         if options.engine == "vllm-server":
             check_generation(environment, Path(scratch))
         else:
-            check_loaders(environment, Path(scratch), options.only, options.configs)
+            check_loaders(environment, Path(scratch), options.only, options.configs, options.packed)

@@ -386,6 +386,15 @@ USES = [
             "arg_groups/model_hook.py _probe_wo_a_weight_dtype",
         ),
     ),
+    Use(
+        "_derived_weight_cache_error",
+        "engines/sglang/quantization.py",
+        "It is how a layer has SGLang refuse an update before that changes anything.",
+        sglang_has(
+            "model_executor/model_runner_components/weight_updater.py "
+            "_unsupported_derived_weight_cache_error"
+        ),
+    ),
     # The others. Of Triton, only documented names are used.
     Use(
         "_xxhash XXH3_64bits",

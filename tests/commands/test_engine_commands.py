@@ -156,7 +156,7 @@ def test_remote_code_is_named_and_never_trusted(tmp_path):
 
 def test_other_advice(tmp_path):
     advice = " ".join(shardprep.info(TESTS / "released/format-1-int8")["advice"])
-    assert "int8 shards as floats" in advice and "--tokenizer-path" in advice
+    assert "--tokenizer-path" in advice
     source = shutil.copytree(SOURCE, tmp_path / "source")
     (source / "modules.json").write_text("[]")
     shards = shardprep.split(source, 2, tmp_path / "shards")

@@ -85,7 +85,28 @@ def test_what_the_engines_hold_in_16_bits(model):
     folder = model(num_hidden_layers=8)
     held, read = planned()
     assert planned(dtype="float32") == (held, 2 * read)
-    assert planned(quantize="int8")[0] == held and planned(quantize="int8")[1] < 0.7 * read
+    assert planned(quantize="int8")[1] < 0.7 * read
+
+
+def test_what_the_engines_hold_in_8_bits(model):
+    def planned(quantize, **changes):
+        folder = model(num_hidden_layers=8, **changes)
+        report = shardprep.plan(folder, 4, nodes=1, gpus=4, gpu_memory="80GB", quantize=quantize)
+        held = {name: one["rank_bytes"] for one in report["deployments"] for name in one["engines"]}
+        return held, plan_table(report)
+
+    floats, (packed, text) = planned(None)[0]["vLLM"], planned("int8")
+    assert packed["vLLM"] == packed["SGLang"] == pytest.approx(floats - 8 * LAYER / 8, rel=1e-3)
+    assert "as floats" not in text
+
+    # A rank's 7,184 inputs of down_proj fit only vLLM's kernel.
+    held, text = planned("fp8", intermediate_size=4 * 7184)
+    assert held["SGLang"] - held["vLLM"] >= 8 * 7184 * 8192 and " in SGLang" in text
+
+    held, text = planned("fp8", model_type="qwen3_moe", architectures=["Qwen3MoeForCausalLM"])
+    assert held["SGLang"] > 1.5 * held["vLLM"] and "SGLang holds the experts of these fp8" in text
+    held, text = planned("int8", model_type="olmo", architectures=["OlmoForCausalLM"])
+    assert held["vLLM"] > 0.99 * floats and "vLLM holds these int8 shards as floats" in text
 
 
 SMALL = {"num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1001, "head_dim": 16}

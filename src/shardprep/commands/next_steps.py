@@ -54,9 +54,11 @@ class NextSteps(NamedTuple):
         for engine in self.model.engines:
             if not overall:
                 engines.advice.append(f"{engine.name} has no room for it. See --nodes.")
-            elif best.get(engine) != overall:
+            elif chosen.get(engine) != parallelism_of(overall):
                 outcome = f"needs tp={best[engine]['tp']}" if engine in best else "has no room"
-                engines.advice.append(f"{engine.release} can't run it in stages, and so {outcome}.")
+                lacks_stages = overall["stages"] > 1 and not self.model.engines[engine]
+                cause = "can't run it in stages" if lacks_stages else "holds more of it as floats"
+                engines.advice.append(f"{engine.release} {cause}, and so {outcome}.")
         return self._joined(split, deepspeed, engines)
 
     def _split(self, tp: int) -> tuple[dict[str, str], Whereabouts]:
@@ -77,6 +79,6 @@ class NextSteps(NamedTuple):
         self, split: dict[str, str], deepspeed: Instructions, engines: Instructions
     ) -> Instructions:
         pull = {step: line for step, line in engines.commands.items() if step == "pull"}
-        floats = [as_floats(self.quantize)] if self.quantize and engines.commands else []
+        floats = as_floats(self.model, self.quantize) if self.quantize and engines.commands else []
         commands = split | pull | deepspeed.commands | engines.commands
         return Instructions(commands, deepspeed.advice + engines.advice + floats)

@@ -9,6 +9,7 @@ from shardprep.base.sizes import format_size
 from shardprep.commands.info import usage_of
 from shardprep.commands.plan import Report, TensorKind
 from shardprep.launch.commands import Whereabouts, commands_for_shards, instruction_lines
+from shardprep.launch.nodes import parallelism_of
 from shardprep.shards.parsing import read_manifest
 from shardprep.storage.addresses import StrPath
 from shardprep.storage.opening import open_location
@@ -94,9 +95,12 @@ def _deployment_rows(report: Report) -> list[list[str]]:
     plain = [one for one in found if one["nodes"] == one["stages"] == 1]
     spanning = [one for one in found if one["nodes"] == span]
     shown = [best, *plain] if span == 1 else [*plain[-1:], *spanning]
+    arrangements = [parallelism_of(one) for one in found]
     for one in found:
         if one in shown:
-            sizes = [one["nodes"], one["tp"], one["stages"], format_size(one["rank_bytes"])]
+            is_apart = arrangements.count(parallelism_of(one)) > 1  # the engines' sizes differ
+            whose = f" in {one['engines'][0]}" if is_apart else ""
+            sizes = [one["nodes"], one["tp"], one["stages"], format_size(one["rank_bytes"]) + whose]
             room = ["yes", one["replicas"], f"{one['context_tokens']:,}"]
             rows.append([*map(str, sizes + (room if one["context_tokens"] else ["no", "", ""]))])
     return rows

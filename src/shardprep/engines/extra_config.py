@@ -14,17 +14,20 @@ if TYPE_CHECKING:  # an engine imports this module for all its users
 class ExtraConfig:
     url: str | None = None  # where the weights are, if not in the model's folder
     verify: bool = True
+    packed: bool = True  # whether the codes of `--quantize` stay codes
 
     @classmethod
     def take(cls, given: Mapping[str, Any]) -> tuple["ExtraConfig", dict[str, Any]]:
         """Also gives the other keys, which are the engine's."""
         rest = dict(given)
         url, verify = rest.pop("url", None), rest.pop("verify", True)
-        if not (isinstance(url, str | None) and isinstance(verify, bool)):
+        packed = rest.pop("packed", True)
+        if not (isinstance(url, str | None) and type(verify) is type(packed) is bool):
             raise ShardprepError(
-                'In --model-loader-extra-config, "url" takes a string, and "verify" true or false.'
+                'In --model-loader-extra-config, "url" takes a string, and "verify" and "packed" '
+                "true or false."
             )
-        return cls(url, verify), rest
+        return cls(url, verify, packed), rest
 
     def open(
         self,

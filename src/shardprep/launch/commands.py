@@ -117,7 +117,7 @@ def commands_for_shards(folder: Location, manifest: Manifest, where: Whereabouts
     model = ServedModel(config, blueprint, kept, manifest.files.__contains__)
     commands, advice = commands_for_tp(model, where, manifest.plan.tp)
     if commands and manifest.quantize:
-        advice.append(as_floats(manifest.quantize))
+        advice += as_floats(model, manifest.quantize)
     if commands and not has_tokenizer(manifest.files):
         advice.append(
             "With no tokenizer in the shards, vLLM needs --tokenizer and SGLang --tokenizer-path."
@@ -125,8 +125,17 @@ def commands_for_shards(folder: Location, manifest: Manifest, where: Whereabouts
     return Instructions(commands, advice)
 
 
-def as_floats(quantize: str) -> str:
-    return f"The engines get {quantize} shards as floats, which take about twice the GPU memory."
+def as_floats(model: ServedModel, quantize: str) -> list[str]:
+    """Where an engine holds most of it so. It names any smaller part as it starts."""
+    advice = []
+    for engine in model.engines:
+        what = f"these {quantize} shards"
+        if not engine.kernels.class_objection(model.architecture):
+            what = f"the experts of {what}"
+            if not model.experts or (quantize in engine.kernels.experts and model.experts_pack):
+                continue
+        advice.append(f"{engine.name} holds {what} as floats, in about twice the GPU memory.")
+    return advice
 
 
 def instruction_lines(commands: Mapping[str, str], advice: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardprep.base.shell import command
+from shardprep.launch.eight_bits import SGLANG, VLLM, Kernels
 
 _RECORD = Path(__file__).with_name("engines.json")  # by scripts/record_engines.py
 _SGLANG_PORT = 20000  # any that is free on the first node
@@ -32,6 +33,7 @@ class Invocation(NamedTuple):
 
 class ServingEngine(ABC):
     name: str
+    kernels: Kernels
 
     @cached_property
     def _record(self) -> dict[str, str | list[str]]:
@@ -63,6 +65,7 @@ class ServingEngine(ABC):
 
 class _VllmEngine(ServingEngine):
     name = "vLLM"
+    kernels = VLLM
 
     def has_stages(self, architecture: str, is_tied: bool) -> bool | None:
         """It makes a classifier or an embedding model out of any class that generates."""
@@ -90,6 +93,7 @@ class _VllmEngine(ServingEngine):
 
 class _SglangEngine(ServingEngine):
     name = "SGLang"
+    kernels = SGLANG
 
     def has_stages(self, architecture: str, is_tied: bool) -> bool | None:
         """Its Llama, for one, takes the embedding as a tied head, and the last stage has none."""

@@ -1,5 +1,6 @@
 """Chooses tp and stages for vLLM and SGLang, on some nodes of equal GPUs."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TypedDict
@@ -45,22 +46,19 @@ class NodePlanner:
         self._model, self._gpus, self._tp = model, gpus, tp
         self._usable = gpu_bytes - engine_headroom(gpu_bytes)
         self.context = context_length(prepared.config) or AMPLE_TOKENS
-        prepared = replace(prepared, carried=None)
-        self._stored = self._loaded = Stages(model, prepared)
-        if prepared.quantize:
-            prepared = prepared.decoded(None)
-            self._loaded = Stages(model, prepared)
+        self._stages = Stages(model, replace(prepared, carried=None))
 
     def deployments(self, nodes: int) -> list[Deployment]:
         found = []
         for parallelism in self._candidates(min(nodes, MOST_NODES)):
             tp, stages, whole_experts, span = parallelism
-            engines = [e.name for e, staged in self._model.engines.items() if staged or stages == 1]
-            if not engines:
-                continue
-            held, tokens = self._loaded.room(parallelism, self._usable)
+            rooms = defaultdict(list)  # they differ where one holds codes that the other can't
+            for engine, staged in self._model.engines.items():
+                if staged or stages == 1:
+                    room = self._stages.room(parallelism, self._usable, engine.kernels)
+                    rooms[room].append(engine.name)
             replicas = nodes * (self._gpus // (tp * stages)) if span == 1 else nodes // span
-            found.append(
+            found += [
                 Deployment(
                     tp=tp,
                     stages=stages,
@@ -71,7 +69,8 @@ class NodePlanner:
                     context_tokens=tokens,
                     replicas=replicas if tokens else 0,
                 )
-            )
+                for (held, tokens), engines in rooms.items()
+            ]
         return found
 
     def _candidates(self, nodes: int) -> Iterator[Parallelism]:
@@ -109,4 +108,4 @@ class NodePlanner:
         return min((one["nodes"] for one in fitting), default=None)
 
     def node_reads(self, deployment: Deployment) -> list[int]:
-        return self._stored.node_reads(parallelism_of(deployment))
+        return self._stages.node_reads(parallelism_of(deployment))

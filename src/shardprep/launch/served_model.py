@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any
 
-from shardprep.encodings.encoding import Encoding
+from shardprep.encodings.encoding import Encoding, target_of
+from shardprep.encodings.stacks import is_routed
 from shardprep.families import configs_of
 from shardprep.families.blueprint import Blueprint, Role
 from shardprep.families.configs.schema import known
 from shardprep.families.tasks import architecture_of
 from shardprep.geometry.axes import Axes, Even, Heads, shape_of
+from shardprep.launch.eight_bits import weight_objection
 from shardprep.launch.engines import ENGINES, Parallelism, ServingEngine
 from shardprep.layouts.engines.sharded_state import VOCABULARY_GRAIN
 from shardprep.layouts.engines.shares import Divisibility, equal_axes, is_vocabulary
@@ -41,7 +44,14 @@ class ServedModel:
         # Those that have a class for it, each with whether that runs in stages.
         self.engines = {e: staged and can_part for e, staged in found.items() if staged is not None}
 
-        self.largest_tp, self._experts = blueprint.largest_tp, _expert_count(blueprint)
+        self.largest_tp, self.experts = blueprint.largest_tp, _expert_count(blueprint)
+        routed_targets = (
+            (name, target_of(name, weight))
+            for name, weight in blueprint.weights.items()
+            if is_routed(blueprint, name)
+        )
+        # Whether an engine may keep them as the codes of `--quantize`.
+        self.experts_pack = not any(weight_objection(*one) for one in islice(routed_targets, 1))
         numbered = {one.groups() for one in map(_NUMBERED.match, blueprint.weights) if one}
         self._stacks = {stack for stack, _ in numbered}
         self.layers = 1 + max((int(number) for _, number in numbered), default=0)
@@ -51,7 +61,7 @@ class ServedModel:
         others |= {(Even(width),) for width in _of_towers(config, _TOWER_WIDTHS)}
         heads = [attention.heads for attention in blueprint.attentions.values()]
         heads += [Heads(count, count) for count in _of_towers(config, _TOWER_HEADS)]
-        self._routed = Divisibility(routed, most_experts=self._experts)
+        self._routed = Divisibility(routed, most_experts=self.experts)
         self._others = Divisibility(others, heads)
         # A layer that keeps a state repeats its groups on several ranks only if it has just one.
         states = (one.heads for one in blueprint.attentions.values() if one.is_linear)
@@ -68,7 +78,7 @@ class ServedModel:
             return cause
         if self.padded_vocabulary % tp:
             return f"it does not divide the padded vocabulary, {self.padded_vocabulary}"
-        return self._routed.objection(tp) if self._experts % tp else None
+        return self._routed.objection(tp) if self.experts % tp else None
 
     def accepted(self, most: int) -> list[int]:
         return [tp for tp in range(1, min(most, self.largest_tp) + 1) if not self.objection(tp)]
@@ -107,14 +117,14 @@ def _kinds(
 ) -> tuple[set[Axes], set[Axes]]:
     """The axes of the routed experts' tensors, and of all the others but the vocabulary's."""
     routed, others = set[Axes](), set[Axes]()
-    for axes, encoding, is_routed in {
+    for axes, encoding, is_expert in {
         (weight.axes, encodings.get(name), bool(weight.stack or experts_module(blueprint, name)))
         for name, weight in blueprint.weights.items()
         if not is_vocabulary(blueprint, name)
     }:
-        members = encoding.members if encoding and not (is_routed and pads_experts) else ()
+        members = encoding.members if encoding and not (is_expert and pads_experts) else ()
         own = [axes, *(member.follow(axes) for member in members)]
-        (routed if is_routed else others).update(equal_axes("", one) for one in own)
+        (routed if is_expert else others).update(equal_axes("", one) for one in own)
     return routed, others
 
 

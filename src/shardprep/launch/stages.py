@@ -12,9 +12,11 @@ from math import prod
 from typing import NamedTuple
 
 from shardprep.base.dtypes import WIDTH
+from shardprep.encodings.encoding import target_of
 from shardprep.geometry.axes import Axes, Even, cut_of, shape_of
 from shardprep.geometry.cuts import pieces_of
 from shardprep.geometry.reads import plan_reads, selection_of
+from shardprep.launch.eight_bits import Kernels, weight_objection
 from shardprep.launch.engines import ENGINES, Parallelism
 from shardprep.launch.served_model import ServedModel, experts_module
 from shardprep.layouts.engines.shares import Interval, equal_axes, is_vocabulary
@@ -28,6 +30,7 @@ class _TensorClass(NamedTuple):
     stored: Axes
     wanted: Axes  # as the engines cut them
     experts: str  # "one" for a routed expert's tensor, "all" for a stack of them, or else empty
+    codes: str  # of `--quantize`: "packed" if an engine may keep them, or else "floats"
 
 
 class Stages:
@@ -35,15 +38,29 @@ class Stages:
         contents, self._floats = prepared.contents(), prepared.stored_dtype
         self._model, self._blueprint = model, contents.blueprint
         self._layers = defaultdict[int | None, Counter[_TensorClass]](Counter)
+        self._quantize = prepared.quantize or ""
+        codes = {
+            name: "floats"
+            if weight_objection(name, target_of(name, self._blueprint.weights[name]))
+            else "packed"
+            for name in (contents.encodings if prepared.quantize else ())
+        }
         counts = Counter(
-            (model.layer_of(name), dtype, axes, self._experts_in(name), self._is_table(name, axes))
+            (
+                model.layer_of(name),
+                dtype,
+                axes,
+                self._experts_in(name),
+                self._is_table(name, axes),
+                codes.get(name, ""),
+            )
             for name, dtype, axes in contents.tensors
         )
-        for (layer, dtype, axes, experts, is_table), count in counts.items():
+        for (layer, dtype, axes, experts, is_table, coded), count in counts.items():
             wanted = equal_axes("", axes)
             if is_table:
                 wanted = Interval(0, shape_of(axes)[0], model.padded_vocabulary), *axes[1:]
-            self._layers[layer][_TensorClass(dtype, axes, wanted, experts)] += count
+            self._layers[layer][_TensorClass(dtype, axes, wanted, experts, coded)] += count
         self._held = cache(self._held_by_layer)
 
     def _experts_in(self, name: str) -> str:
@@ -66,13 +83,15 @@ class Stages:
         )
 
     def _held_by_layer(
-        self, tp: int, whole_experts: bool
+        self, tp: int, whole_experts: bool, kernels: Kernels | None
     ) -> tuple[Counter[int | None], Counter[int | None]]:
         """A rank's bytes of weights, and of one token's keys and values."""
 
         def held(kind: _TensorClass) -> float:
             width = _FLOAT_BYTES if kind.dtype == self._floats else WIDTH[kind.dtype]
             shape = shape_of(kind.stored)
+            if kind.codes and not (kernels and self._fits(kind, tp, whole_experts, kernels)):
+                width = _FLOAT_BYTES
             if whole_experts and kind.experts:
                 return prod(shape) * width / tp
             return max(pieces_of(shape, cut_of(kind.wanted, tp), tp).sizes) * width
@@ -83,9 +102,21 @@ class Stages:
             cached[self._model.layer_of(f"{module}.")] += values * _FLOAT_BYTES
         return self._by_layer(held), cached
 
-    def room(self, parallelism: Parallelism, usable: int) -> tuple[int, int]:
+    def _fits(self, kind: _TensorClass, tp: int, whole_experts: bool, kernels: Kernels) -> bool:
+        if kind.codes != "packed" or kernels.class_objection(self._model.architecture):
+            return False
+        shape = shape_of(kind.stored)
+        cut = cut_of(kind.wanted, 1 if whole_experts and kind.experts else tp)
+        share = pieces_of(shape, cut, tp).shapes[0] if cut else shape
+        if not kind.experts:
+            return not kernels.linear_misfit(*share)
+        hidden, width = share if isinstance(kind.stored[0], int) else share[::-1]
+        return not kernels.experts_misfit(self._quantize, hidden, width)
+
+    def room(self, parallelism: Parallelism, usable: int, kernels: Kernels) -> tuple[int, int]:
         """The fullest GPU's weights, and the tokens that fit."""
-        weights, cached = self._held(parallelism.tp, parallelism.whole_experts)
+        tp, _, whole_experts, _ = parallelism
+        weights, cached = self._held(tp, whole_experts, kernels if self._quantize else None)
         stages = [
             (_in_stage(weights, layers), _in_stage(cached, layers))
             for engine in ENGINES

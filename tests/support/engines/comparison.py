@@ -73,7 +73,8 @@ def is_wrong(case, ranks, count, problems):
     elif own := [p for p in problems if p.startswith(ITSELF) and case.get("may_be_left")]:
         is_right, verdict = True, f"left. {' '.join(own[0].split())}"
     else:
-        is_right, verdict = not problems, f"the same bits in {count} tensors"
+        kind = "values" if case.get("how") == "values" else "bits"
+        is_right, verdict = not problems, f"the same {kind} in {count} tensors"
     if torch.distributed.get_rank() == 0:
         verdict = verdict if is_right else "\n    ".join(["WRONG", *problems[:6]])
         print(f"  {case['name']}, {ranks}: {verdict}", flush=True)

@@ -2,12 +2,14 @@
 
 import json
 import shutil
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from io import StringIO
+from types import MappingProxyType
 
 import torch
 
 import shardprep
+from shardprep.launch.eight_bits import VLLM
 from support.engine_kinds import ENGINE_KINDS, SIZES, quantize_for_engines
 from support.engines.cases import Cases, give_own_head
 from support.engines.shrinking import TooLarge, write_shrunk
@@ -27,11 +29,17 @@ TP, PP, EP, DP = ARRANGEMENTS
 _DENSE = "llama llama_tied qwen2 qwen3 gemma2 gemma3 phi3 opt bloom gpt_neox falcon_h1"
 _MIXTURES = "mixtral qwen3_moe glm4_moe deepseek_v3 gpt_oss"
 _CHANGES = {"glm4_moe": {"first_k_dense_replace": 0}}  # vLLM wants experts in every stage
+_PACKED = """llama mistral ministral3 qwen2 qwen3 gemma gemma2 gemma3_text gemma3 phi3 olmo2 olmo3
+granite starcoder2 cohere cohere2 glm4 exaone4 nemotron opt falcon40 mixtral qwen2_moe qwen3_moe
+glm4_moe gpt_oss deepseek_v3 llama4_text"""
+_UNPACKED = ["--model-loader-extra-config", '{"packed": false}']
 _MTP = json.dumps({"method": "mtp", "num_speculative_tokens": 1})
 _DRAFTING = {"arguments": ["--speculative-config", _MTP], "how": "draft"}
 
 
 class PluginCases(Cases):
+    packed_types, packed_sizes = _PACKED, MappingProxyType({})
+
     def add_all(self, only):
         for name in only or f"{_DENSE} {_MIXTURES}".split():
             arrangements = [TP, PP, EP, DP] if name in _MIXTURES.split() else [TP, PP]
@@ -39,6 +47,7 @@ class PluginCases(Cases):
         if not only:
             self._add_encodings()
             self._add_compressed()
+            self._add_own_codes()
             self._add_draft()
             self._add_other_sources()
         self._add_controls()
@@ -70,12 +79,59 @@ class PluginCases(Cases):
             self.cases.append(case | more | {"arguments": arguments})
         return ours
 
-    def split(self, original, **options):
-        tp = min(4, shardprep.plan(original, gpus=1, gpu_memory="8GB")["largest_tp"])
+    def split(self, original, quantize=None, most=4, **options):
+        tp = min(most, shardprep.plan(original, gpus=1, gpu_memory="8GB")["largest_tp"])
         with redirect_stderr(StringIO()):  # the warning that there is no tokenizer
-            return shardprep.split(
-                original, tp, next(self._folders), max_part_size="400kB", **options
-            )
+            options |= {"quantize": quantize, "max_part_size": "400kB"}
+            return shardprep.split(original, tp, next(self._folders), **options)
+
+    def add_packed_classes(self, only, configs=None):
+        """The codes of `--quantize` in each class, against what that class makes of floats."""
+        for name in () if configs else only or self.packed_types.split():
+            self._add_values(name, self.model(name, **self.packed_sizes, **_CHANGES.get(name, {})))
+        published = sorted(configs.glob("*/config.json")) if configs else ()
+        by_class = {json.loads(path.read_text())["architectures"][0]: path for path in published}
+        for name, path in by_class.items():
+            with suppress(TooLarge):
+                if (not only or name in only) and name in VLLM.classes:
+                    write_shrunk(path.parent, source := next(self._folders))
+                    self._add_values(name, source, arguments=["--max-model-len", "1024"])
+        return self.cases
+
+    def _add_values(self, name, source, **more):
+        more |= {"how": "values", "on_a_gpu": True, "may_be_left": True, "own": _UNPACKED}
+        for kind in ("int8", "fp8"):
+            shards = self.split(source, kind)
+            self.add(f"{name}, --quantize {kind}", shards, ours=shards, **more)
+
+    def _merged(self, shards):
+        with redirect_stderr(StringIO()):  # the note that it dequantizes
+            return shardprep.merge(shards, next(self._folders))
+
+    def add_packed(self, name, source, kind, arrangements=(TP,), floats=(), **more):
+        """Against an ordinary compressed-tensors checkpoint with the same codes and scales."""
+        options = more.pop("options", {})
+        compress = {"source": source, "whole": self.split(source, kind, 1), "floats": floats}
+        name, shards = f"{name}, --quantize {kind}", self.split(source, kind, **options)
+        more |= {"compress": compress, "on_a_gpu": True}
+        return self.add(name, next(self._folders), arrangements, shards, **more)
+
+    def _add_own_codes(self):
+        dense, mixture = self.model("qwen2"), self.model("qwen3_moe")
+        for kind in ("int8", "fp8"):
+            shards = self.add_packed("qwen2", dense, kind, [TP, PP])
+            self.add_packed("qwen3_moe", mixture, kind, [TP, EP])
+        self.add_packed("qwen3_moe, reloaded", mixture, "int8", how="reload")
+        self.add_packed("qwen3_moe, compressed", mixture, "int8", options={"compress": True})
+        odd = self.model("qwen3_moe", hidden_size=192)
+        self.add_packed("qwen3_moe, whose experts fit no kernel", odd, "int8", floats=[".experts."])
+        floats = self._merged(shards)
+        self.add("fp8 shards, with no GPU", floats, ours=shards)
+        self.add("fp8 shards, unpacked", floats, ours=shards, more=_UNPACKED, on_a_gpu=True)
+        wide = {"arguments": ["--dtype", "float32"], "on_a_gpu": True}
+        self.add("fp8 shards, as float32", floats, ours=shards, **wide)
+        says = {"how": "values", "on_a_gpu": True, "must_say": "has other values"}
+        self.add("fp8 shards, against unrounded floats", dense, ours=shards, **says)
 
     def _add_encodings(self):
         dense = self.model("llama", **SIZES, num_key_value_heads=4)

@@ -22,6 +22,9 @@ _NOT_IN_SGLANG = {("bloom", TP), ("bloom", PP), ("opt", PP), ("falcon_h1", PP), 
 
 
 class SglangCases(PluginCases):
+    packed_types = "llama mistral qwen2 qwen3 gemma2 gemma3_text glm4 granite phi3 qwen3_moe"
+    packed_sizes = SIZES | {"num_key_value_heads": 4}  # its kernels take whole tiles
+
     def add(self, name, original, arrangements=(TP,), ours=None, **more):
         ours = ours or self.split(original)
         for ranks in arrangements:
@@ -33,6 +36,16 @@ class SglangCases(PluginCases):
             arguments += ["--dtype", "float16"] if "AWQ" in name else []
             self.cases.append(case | more | {"arguments": arguments})
         return ours
+
+    def _add_own_codes(self):
+        dense, mixture = (self.model(name, **self.packed_sizes) for name in ("qwen2", "qwen3_moe"))
+        self.add_packed("qwen2", dense, "int8", [TP, PP])
+        shards = self.add_packed("qwen2", dense, "fp8")
+        self.add_packed("qwen3_moe", mixture, "int8", [TP, EP])
+        self.add_packed("qwen3_moe", mixture, "fp8", floats=[".experts."])
+        self.add("fp8 shards, with no GPU", floats := self._merged(shards), ours=shards)
+        says = {"on_a_gpu": True, "must_say": "can't update weights that it has repacked"}
+        self.add("fp8 shards, updated", floats, ours=shards, to=floats, **says)
 
     def _add_draft(self):
         layer = {"edit": plugin_cases._with_prediction_layer, "num_nextn_predict_layers": 1}

@@ -1,7 +1,7 @@
 """shardprep's plugin against SGLang's default loader. Runs in SGLang's environment."""
 
 # isort: off
-from support.engines import comparison, sglang_loaders  # first: it lets SGLang be imported
+from support.engines import comparison, packed, sglang_loaders  # first: it lets SGLang be imported
 # isort: on
 
 import json
@@ -24,10 +24,12 @@ from sglang.srt.models.registry import ModelRegistry  # noqa: F401  (before the 
 from sglang.srt.plugins import load_plugins
 from sglang.srt.speculative import pp_draft_embedding
 
+from shardprep.engines.packing import held_as_codes
+from shardprep.engines.sglang import quantization
 from shardprep.engines.sglang.detection import has_shards
 
 
-def load(arguments, how="", to=None):
+def load(arguments, how="", to=None, on_a_gpu=False):
     config, load_config = sglang_loaders.configs_of(arguments, is_draft=how.endswith("draft"))
     if how == "headers":
         return answers_from_headers(config.model_path)
@@ -36,7 +38,7 @@ def load(arguments, how="", to=None):
     if how == "untouched":
         assert type(loader.get_model_loader(load_config, config)).__module__ == loader.__name__
     with ExitStack() as stack:
-        for target, name, value in stand_ins(config, how):
+        for target, name, value in stand_ins(config, how, on_a_gpu):
             stack.enter_context(mock.patch.object(target, name, value))
         torch.manual_seed(0)
         model = sglang_loaders.build(config, load_config)
@@ -49,8 +51,11 @@ def load(arguments, how="", to=None):
     return comparison.tensors_of(model)
 
 
-def stand_ins(config, how):
-    if config.quantization:  # the kernels that repack the weights need a GPU
+def stand_ins(config, how, on_a_gpu):
+    if on_a_gpu:
+        yield quantization, "is_cuda", lambda: True
+        yield quantization, "get_device_capability", lambda: (9, 0)
+    if config.quantization or on_a_gpu:  # the kernels that repack the weights need a GPU
         yield loader.DefaultModelLoader, "postprocess_weights", mock.Mock()
         yield compressed_tensors, "_is_cpu", False  # so that it chooses the schemes of an H100
         yield compressed_tensors.CompressedTensorsConfig, "_check_scheme_supported", mock.Mock()
@@ -72,7 +77,7 @@ def answers_from_headers(address):
 def update(model, config, load_config, address):
     """The model is spoilt first, so only the update or its rollback can make it right."""
     before = {name: tensor.clone() for name, tensor in comparison.tensors_of(model).items()}
-    for parameter in model.parameters():
+    for parameter in () if held_as_codes(model) else model.parameters():  # which it refuses
         parameter.data.mul_(2)
     updater = WeightUpdater(
         tp_rank=runtime_context.get_parallel().tp_rank,
@@ -93,15 +98,17 @@ def update(model, config, load_config, address):
 
 def problems_of(case):
     common, how = case["arguments"], case.get("how", "")
+    on_a_gpu = case.get("on_a_gpu", False)
     try:
-        expected = load([case["original"], *common], how)
+        expected = load([case["original"], *common, *case.get("own", ())], how, None, on_a_gpu)
     except Exception:
         return 0, ["SGLang itself: " + traceback.format_exc(limit=-1).strip()[-400:]]
     try:
-        found = load([case["ours"], *common, *case.get("more", ())], how, case.get("to"))
+        found = load([case["ours"], *common, *case.get("more", ())], how, case.get("to"), on_a_gpu)
     except Exception:
         return 0, [traceback.format_exc(limit=-2)[-1200:].strip()]
-    return len(found), list(comparison.differences(expected, found))
+    compare = packed.value_differences if how == "values" else comparison.differences
+    return len(found), list(compare(expected, found))
 
 
 def check_all(rank, size, address, cases):
@@ -115,6 +122,7 @@ def check_all(rank, size, address, cases):
 if __name__ == "__main__":
     load_plugins()
     cases, is_right = json.loads(Path(sys.argv[1]).read_text()), True
+    packed.write_references(cases)
     for _, own in groupby(sorted(cases, key=lambda case: case["ranks"]), lambda c: c["ranks"]):
         is_right &= comparison.in_ranks(2, check_all, list(own))
     sys.exit(not is_right)

@@ -26,6 +26,9 @@ PARSER = EngineArgs.add_cli_args(FlexibleArgumentParser())
 # Scales for a KV cache that has none. 0.31 starts them at 1 and later releases at -1, which they
 # then replace with 1.
 PLACEHOLDERS = (".q_scale",)
+# Models' classes import these, and no loader uses them.
+_WITH_TORCHVISION = """image_processing_gemma3 image_processing_qwen2_vl video_processing_qwen2_vl
+video_processing_qwen3_vl image_processing_gemma4 video_processing_gemma4 image_processing_llama4"""
 
 
 class _InThisProcess(dict):
@@ -78,8 +81,9 @@ def _build_without_kernels():
     # Its name and its module differ between releases.
     (kernel,) = (kind for name, kind in vars(linear).items() if name.startswith("CPUFp8Block"))
     kernel.is_supported = lambda *_: (True, None)
-    # Gemma 3's class imports it, and it imports torchvision.
-    sys.modules["transformers.models.gemma3.image_processing_gemma3"] = mock.MagicMock()
+    for name in _WITH_TORCHVISION.split():
+        family = name.partition("_processing_")[2]
+        sys.modules[f"transformers.models.{family}.{name}"] = mock.MagicMock()
 
 
 if __name__ == "__main__":

@@ -5,16 +5,20 @@ import json
 import os
 import sys
 import traceback
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from pathlib import Path
+from unittest import mock
 
 import torch
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from support.engines import comparison, vllm_loaders
+from support.engines import comparison, packed, vllm_loaders
 from support.engines.vllm_loaders import DEVICE, config_of
 
 
@@ -28,6 +32,35 @@ def join(rank, size, address, arguments):
         distributed.init_distributed_environment(size, rank, address, 0, backend)
         sizes = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         distributed.ensure_model_parallel_initialized(*sizes)
+
+
+@contextmanager
+def as_if_on_a_gpu():
+    """For the 8-bit layers alone, which choose an A100's kernels and are never run."""
+    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        CompressedTensorsMoEMethod,
+    )
+
+    from shardprep.engines.vllm import quantization
+
+    def on_a_gpu(function):
+        capability = classmethod(lambda *_, **__: DeviceCapability(8, 0))
+        changes = {"_enum": PlatformEnum.CUDA, "get_device_capability": capability}
+        return mock.patch.multiple(type(current_platform), **changes)(function)
+
+    def for_experts(config, layer, layer_name, choose=CompressedTensorsMoEMethod.get_moe_method):
+        config._add_fused_moe_to_target_scheme_map()
+        is_float = config.get_scheme_dict(layer, f"{layer_name}.0.down_proj") is None
+        return (choose if is_float else on_a_gpu(choose))(config, layer, layer_name)
+
+    linears = compressed_tensors.CompressedTensorsLinearMethod
+    with (
+        mock.patch.object(quantization, "objection", on_a_gpu(quantization.objection)),
+        mock.patch.object(linears, "create_weights", on_a_gpu(linears.create_weights)),
+        mock.patch.object(CompressedTensorsMoEMethod, "get_moe_method", for_experts),
+    ):
+        yield
 
 
 def load(arguments, how):
@@ -51,7 +84,8 @@ def problems_of(case):
     gc.collect()  # the last case's models
     common, how = case["arguments"], case.get("how")
     try:
-        expected = load([case["original"], *common], how)
+        own = ["--load-format", "shardprep", *case["own"]] if "own" in case else []
+        expected = load([case["original"], *common, *own], how)
     except Exception:
         return 0, [comparison.ITSELF + traceback.format_exc(limit=-1).strip()[-400:]]
     try:
@@ -59,7 +93,8 @@ def problems_of(case):
         found = load(ours, how)
     except Exception:
         return 0, [traceback.format_exc(limit=-2)[-1200:].strip()]
-    return len(found), list(comparison.differences(expected, found))
+    compare = packed.value_differences if how == "values" else comparison.differences
+    return len(found), list(compare(expected, found))
 
 
 def check_all(rank, size, address, cases):
@@ -67,13 +102,17 @@ def check_all(rank, size, address, cases):
     join(rank, size, address, [cases[0]["original"], *cases[0]["arguments"]])
     gc.freeze()
     torch.use_deterministic_algorithms(True)  # so that what nobody fills is alike in both
-    failed = [comparison.is_wrong(case, case["ranks"], *problems_of(case)) for case in cases]
+    failed = []
+    for case in cases:
+        with as_if_on_a_gpu() if case.get("on_a_gpu") and DEVICE == "cpu" else nullcontext():
+            failed.append(comparison.is_wrong(case, case["ranks"], *problems_of(case)))
     torch.distributed.barrier()
     sys.exit(any(failed) and rank == 0)
 
 
 if __name__ == "__main__":
     cases, is_right = json.loads(Path(sys.argv[1]).read_text()), True
+    packed.write_references(cases)
     for _, own in groupby(sorted(cases, key=lambda case: case["ranks"]), lambda c: c["ranks"]):
         is_right &= comparison.in_ranks(2, check_all, list(own), forked=DEVICE == "cpu")
     sys.exit(not is_right)

@@ -13,7 +13,8 @@ from sglang.srt.model_loader.loader import DefaultModelLoader, ModelOptModelLoad
 from shardprep.base.errors import ShardprepError, explaining_os_errors
 from shardprep.engines.extra_config import ExtraConfig
 from shardprep.engines.lazy import CPU, LazyWeights
-from shardprep.engines.published import published_weights
+from shardprep.engines.packing import PackedLayers, filling, held_as_codes, say_floats, with_shapes
+from shardprep.engines.published import coded_weights, published_weights
 from shardprep.loader.loader import Position
 from shardprep.loader.source import StoredModel
 
@@ -30,11 +31,38 @@ class ShardsLoader(DefaultModelLoader):  # type: ignore[misc]
         has_url = "url" in (load_config.model_loader_extra_config or {})
         self._is_urls_model = has_url and not model_config.is_draft_model
         self._lazy: Weights | None = None  # during `load_weights_and_postprocess`
+        self._packed: dict[str, str] = {}  # what the model that this built holds as codes
+        self._quant_config: Any = None  # during `construct_model`
 
     @explaining_os_errors()
     def download_model(self, model_config: Any) -> None:
         """Only the side files. The weights are read from where they are."""
         self._open()
+
+    @explaining_os_errors()
+    def construct_model(self, *, model_config: Any, device_config: Any) -> Any:
+        """Its layers take the codes of `--quantize`, which no config declares."""
+        manifest, packing = self._stored.manifest, None
+        speaks = runtime_context.get_parallel().tp_rank == 0
+        if manifest and manifest.quantize and _extra_config().packed:
+            from shardprep.engines.sglang.quantization import SglangCodesConfig, objection
+
+            if not (reason := objection(model_config)):
+                packing = PackedLayers(coded_weights(self._stored), manifest.quantize)
+                self._quant_config = SglangCodesConfig.of(packing)
+            elif speaks:
+                say_floats("SGLang", f"the weights of these {manifest.quantize} shards", reason)
+        try:
+            model = super().construct_model(model_config=model_config, device_config=device_config)
+        finally:
+            self._quant_config = None
+        if packing and speaks:
+            packing.report("SGLang")
+        self._packed = held_as_codes(model)
+        return model
+
+    def model_quant_config(self, model_config: Any) -> Any:
+        return self._quant_config or super().model_quant_config(model_config)
 
     @explaining_os_errors()
     def load_weights_and_postprocess(
@@ -45,7 +73,8 @@ class ShardsLoader(DefaultModelLoader):  # type: ignore[misc]
         device, own = devices.get("cuda", CPU), self._weights
         try:
             # To quantize as it loads, SGLang keeps a layer's tensors until it has them all.
-            with own.whole() if "meta" in devices else own.loading(device) as self._lazy:
+            given = own.whole() if "meta" in devices else own.loading(device)
+            with filling(model), given as self._lazy:
                 self.load_weights_only(model, weights, target_device)
         finally:
             self._lazy = None
@@ -86,35 +115,41 @@ class ShardsLoader(DefaultModelLoader):  # type: ignore[misc]
     def _tensors(self, weights: LazyWeights) -> Weights:
         """Real ones for a caller that takes them outside a load."""
         if self._lazy:
-            yield from self._lazy
+            yield from with_shapes(self._lazy, as_words=False)
         else:
             with weights.whole() as tensors:
-                yield from tensors
+                yield from with_shapes(tensors, as_words=True)
 
     @cached_property
     def _weights(self) -> LazyWeights:
         parallel = runtime_context.get_parallel()
-        return published_weights(self._stored, Position(parallel.tp_rank, parallel.tp_size))
+        return published_weights(
+            self._stored, Position(parallel.tp_rank, parallel.tp_size), self._packed
+        )
 
     @cached_property
     def _stored(self) -> StoredModel:
         return self._open()
 
     def _open(self) -> StoredModel:
-        settings = runtime_context.get_model()
-        if settings.model_checksum is not None:
+        if runtime_context.get_model().model_checksum is not None:
             raise ShardprepError(
                 "Shards are checked against their own manifest as they are read. Leave out "
                 "--model-checksum."
             )
-        given = LoadConfig(model_loader_extra_config=settings.model_loader_extra_config)
-        extra, _ = ExtraConfig.take(given.model_loader_extra_config or {})
+        extra = _extra_config()
         where = self._address, self._revision, None, self.load_config.download_dir
         if extra.url and not self._is_urls_model:
             own = replace(extra, url=None).open(*where)
             if all(own.location.has(part.name) for parts in own.parts for part in parts):
                 return own
         return extra.open(*where)
+
+
+def _extra_config() -> ExtraConfig:
+    given = runtime_context.get_model().model_loader_extra_config
+    parsed = LoadConfig(model_loader_extra_config=given).model_loader_extra_config
+    return ExtraConfig.take(parsed or {})[0]
 
 
 class ModelOptShardsLoader(ShardsLoader, ModelOptModelLoader):  # type: ignore[misc]

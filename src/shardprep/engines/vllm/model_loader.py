@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -41,7 +42,7 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
 
     @explaining_os_errors()
     @no_full_collections()
-    def create_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+    def create_model(self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
         """vLLM has looked for the files' headers at the top of the folder, and shards have none.
 
         They say which layers are quantized, and whether a head is tied in name only.
@@ -60,11 +61,45 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
                     config.maybe_untie_word_embeddings()
                 finally:
                     config.model = address
-        return super().create_model(vllm_config, *args, **kwargs)
+        if model_config.model != config.model:
+            stored = self._opened[model_config.model] = self._open(model_config)
+        with self._packing(stored, vllm_config, model_config):
+            return super().create_model(vllm_config, model_config, *args, **kwargs)
+
+    @contextmanager
+    def _packing(
+        self, stored: "StoredModel", vllm_config: Any, model_config: Any
+    ) -> Iterator[None]:
+        """The layers built meanwhile take the codes of `--quantize`, which no config declares."""
+        if not (stored.manifest and (quantize := stored.manifest.quantize) and self._extra.packed):
+            yield
+            return
+        from shardprep.engines.packing import PackedLayers, say_floats
+        from shardprep.engines.published import coded_weights
+        from shardprep.engines.vllm.quantization import VllmCodesConfig, objection
+
+        speaks = distributed.get_tp_group().rank_in_group == 0
+        if reason := objection(vllm_config, model_config):
+            if speaks:
+                say_floats("vLLM", f"the weights of these {quantize} shards", reason)
+            yield
+            return
+        packing = PackedLayers(coded_weights(stored), quantize)
+        vllm_config.quant_config = VllmCodesConfig.of(packing)
+        # Graphs that were compiled for floats, or for other codes, must not come from the cache.
+        vllm_config.additional_config["shardprep"] = [quantize, len(stored.manifest.encodings)]
+        try:
+            yield
+        finally:
+            vllm_config.quant_config = None  # a draft is built from the same config
+        if speaks:
+            packing.report("vLLM")
 
     @explaining_os_errors()
     @no_full_collections()
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        from shardprep.engines.packing import filling
+
         weights = self._weights(model_config, model)
         if weights is None:
             return super().load_weights(model, model_config)  # type: ignore[no-any-return]
@@ -72,24 +107,27 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
         # To quantize as it loads, vLLM keeps a layer's tensors, and copies them into nothing first.
         given = weights.whole() if "meta" in devices else weights.loading(devices.get("cuda", _CPU))
         try:
-            with given as self._lazy:
+            with filling(model), given as self._lazy:
                 super().load_weights(model, model_config)
         finally:
             self._lazy = None
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
         """vLLM also calls this by itself, to reload the weights. It then gets real tensors."""
+        from shardprep.engines.packing import with_shapes
+
         self.counter_before_loading_weights = time.perf_counter()
         if self._lazy:
-            yield from self._lazy
+            yield from with_shapes(self._lazy, as_words=False)
         elif weights := self._weights(model_config, model):
             with weights.whole() as tensors:
-                yield from tensors
+                yield from with_shapes(tensors, as_words=True)
         else:
             yield from super().get_all_weights(model_config, model)
 
     def _weights(self, model_config: Any, model: torch.nn.Module) -> "LazyWeights | None":
         """None for an ordinary checkpoint whose files only vLLM knows how to choose."""
+        from shardprep.engines.packing import held_as_codes
         from shardprep.engines.published import published_weights
         from shardprep.loader.loader import Position
 
@@ -99,7 +137,8 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
             getattr(model, name, None) for name in ("secondary_weights", "allow_patterns_overrides")
         )
         is_torchao = model_config.quantization == "torchao"  # built from the files' metadata
-        if not stored.manifest and (is_native or has_own_files or is_torchao):
+        packed = held_as_codes(model)
+        if not (stored.manifest or packed) and (is_native or has_own_files or is_torchao):
             return None
         if is_torchao:
             raise ShardprepError(
@@ -112,7 +151,7 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
                 f"original model, {stored.manifest and stored.manifest.history.origin.name}."
             )
         group = distributed.get_tp_group()
-        return published_weights(stored, Position(group.rank_in_group, group.world_size))
+        return published_weights(stored, Position(group.rank_in_group, group.world_size), packed)
 
     def _open(self, model_config: Any) -> "StoredModel":
         return self._extra.open(model_config.model, model_config.revision, model_config.hf_token)
