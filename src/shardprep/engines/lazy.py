@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ _VIEWS = frozenset(
     ["narrow", "select", "t", "transpose", "permute", "squeeze", "unsqueeze", "unbind", "chunk"]
 )
 # These neither read nor write a tensor's values. `__get__` is any property.
-_BLIND = _VIEWS | {"__get__", "__len__", "__hash__", "size", "dim", "numel", "stride", "view"}
+_BLIND = {"__get__", "__len__", "__hash__", "size", "dim", "numel", "stride", "view"}
 _BLIND |= {"element_size", "storage_offset", "is_contiguous", "is_floating_point", "detach"}
 
 
@@ -50,15 +50,41 @@ class _Root:
         return self.values
 
 
+class _Shadow:
+    """A view on the meta device. All the experts of a shape share theirs, and what it works out."""
+
+    def __init__(self, meta: torch.Tensor) -> None:
+        self.meta, self.dtype = meta, meta.dtype
+        self.layout = meta.shape, meta.stride(), int(meta.storage_offset())
+        self._views: dict[tuple[object, ...], Any] = {}
+        self._boxes: dict[Shape, tuple[Selection, list[int]] | None] = {}
+
+    def views(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """The shadows of what that method gives."""
+        if kwargs or any(type(one) is not int for one in args):
+            return _mapped(function(self.meta, *args, **kwargs), _Shadow)
+        if (key := (function, *args)) not in self._views:
+            self._views[key] = _mapped(function(self.meta, *args), _Shadow)
+        return self._views[key]
+
+    def box(self, whole: Shape) -> tuple[Selection, list[int]] | None:
+        """As `box_of` gives it, less the view's axes of one element. None if it is empty."""
+        if whole not in self._boxes:
+            meta = self.meta.squeeze()
+            layout = meta.shape, meta.stride(), meta.storage_offset()
+            self._boxes[whole] = box_of(whole, *layout) if meta.numel() else None
+        return self._boxes[whole]
+
+
 class LazyTensor(torch.Tensor):
     root: _Root
-    shadow: torch.Tensor  # the same view, on the meta device
+    shadow: _Shadow
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, root: _Root, shadow: torch.Tensor) -> "LazyTensor":
-        layout = shadow.shape, shadow.stride(), shadow.storage_offset()
-        self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=shadow.dtype, device=CPU)
+    def __new__(cls, root: _Root, shadow: _Shadow) -> "LazyTensor":
+        layout, dtype = shadow.layout, shadow.dtype
+        self = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=CPU)
         self.root, self.shadow = root, shadow
         return self
 
@@ -68,13 +94,13 @@ class LazyTensor(torch.Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         if torch.Tag.inplace_view in operation.tags and isinstance(first, cls):
-            first.shadow = shadow = operation(first.shadow.detach(), *args[1:], **kwargs)
+            first.shadow = _Shadow(operation(first.shadow.meta.detach(), *args[1:], **kwargs))
             with torch._C._DisableTorchDispatch():
-                return first.as_strided_(shadow.shape, shadow.stride(), shadow.storage_offset())
+                return first.as_strided_(*first.shadow.layout)
         if operation.is_view and isinstance(first, cls):
-            views = operation(first.shadow, *args[1:], **kwargs)
+            views = operation(first.shadow.meta, *args[1:], **kwargs)
             if all(view.itemsize == first.itemsize for view in _tensors_in(views)):
-                return _mapped(views, lambda view: cls(first.root, view))
+                return _mapped(views, lambda view: cls(first.root, _Shadow(view)))
             return operation(first.aliased(), *args[1:], **kwargs)
         is_copy = operation is torch.ops.aten.copy_.default and not isinstance(first, cls)
         if is_copy and args[1].root.weights.copy_later(args[1], first):
@@ -92,13 +118,11 @@ class LazyTensor(torch.Tensor):
 
     def aliased(self) -> torch.Tensor:
         """Its values, as a view of the whole tensor's, which all its other views then share."""
-        shadow = self.shadow
-        flat = self.root.whole().view(-1).view(shadow.dtype)
-        return flat.as_strided(shadow.shape, shadow.stride(), shadow.storage_offset())
+        return self.root.whole().view(-1).view(self.shadow.dtype).as_strided(*self.shadow.layout)
 
     def read(self) -> torch.Tensor:
         """Its values, from the smallest box that is easy to find around them."""
-        root, shadow, shape = self.root, self.shadow, self.root.tensor.shape
+        root, shadow, shape = self.root, self.shadow.meta, self.root.tensor.shape
         if root.values is not None or not shape:
             return self.aliased()
         if not shadow.numel():
@@ -190,22 +214,20 @@ class LazyWeights:
             is_cast = shadow.dtype == stored and _is_wide(stored) and _is_wide(target.dtype)
             is_plain = root.values is None and (target.dtype == shadow.dtype or is_cast)
             is_here = target.is_cpu or target.device == self._later.device
-            shadow, target = shadow.squeeze(), target.detach()
-            if not (is_plain and is_here and shadow.numel() and _fits(source, target)):
+            found = shadow.box(root.tensor.shape)
+            if not (found and is_plain and is_here and _fits(shadow.layout[0], target.shape)):
                 return False
-            found = box_of(
-                root.tensor.shape, shadow.shape, shadow.stride(), shadow.storage_offset()
-            )
-            if not found:
-                return False
-            box, order = found
-            try:
-                place = target.squeeze().permute(order).view([b - a for ((a, b),) in box])
-            except RuntimeError:  # no view of the target has the box's shape
-                return False
-            if self._pending[address := target.untyped_storage().data_ptr()].overlaps(target):
+            (box, order), place = found, target.detach()
+            shape = tuple(stop - start for ((start, stop),) in box)
+            if place.shape != shape or order != sorted(order):
+                try:
+                    place = place.squeeze().permute(order).view(shape)
+                except RuntimeError:  # no view of the target has the box's shape
+                    return False
+            address, around = place.untyped_storage().data_ptr(), _bytes_around(place)
+            if self._pending[address].overlaps(place, around):
                 self._wait()
-            self._pending[address].add(target)
+            self._pending[address].add(place, around)
             place = place if is_cast else place.view(stored)
             self._later.submit(Wanted(root.name, root.tensor, box, place))
             return True
@@ -221,7 +243,7 @@ class LazyWeights:
         """The same, for a call that touches only the view's own elements."""
         with self._lock:
             pending = self._pending.get(target.untyped_storage().data_ptr())
-            if pending and target.numel() and pending.overlaps(target):
+            if pending and target.numel() and pending.overlaps(target, _bytes_around(target)):
                 self._wait()
 
     def _wait(self) -> None:
@@ -237,14 +259,14 @@ class LazyWeights:
     def _lazy(self, name: str) -> tuple[str, LazyTensor]:
         tensor = self._tensors[name]
         stored = tensor.source if isinstance(tensor, Reshaped) else tensor
-        shadow = _shadow(tensor.shape, tensor.dtype)
-        shadow = shadow.transpose(-1, -2) if name in self._transposed else shadow
+        shadow = _shadow(tensor.shape, tensor.dtype, name in self._transposed)
         return name, LazyTensor(_Root(self, name, stored), shadow)
 
 
 @lru_cache(maxsize=256)
-def _shadow(shape: Shape, dtype: str) -> torch.Tensor:
-    return torch.empty(shape, dtype=TORCH_TYPES[dtype], device="meta")
+def _shadow(shape: Shape, dtype: str, is_transposed: bool) -> _Shadow:
+    meta = torch.empty(shape, dtype=TORCH_TYPES[dtype], device="meta")
+    return _Shadow(meta.transpose(-1, -2) if is_transposed else meta)
 
 
 class _Guard(TorchFunctionMode):
@@ -258,12 +280,16 @@ class _Guard(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        if name in _BLIND:  # three calls in four
+            return function(*args, **kwargs)
         is_view = name in _VIEWS or (name == "__getitem__" and _is_basic(args[1]))
         # What follows would also work through `__torch_dispatch__`, at twice the cost.
         if is_view and args and type(first := args[0]) is LazyTensor:
-            views = function(first.shadow, *args[1:], **kwargs)
-            return _mapped(views, partial(LazyTensor, first.root))
-        if is_view or name in _BLIND:
+            views = first.shadow.views(function, args[1:], kwargs)
+            if type(views) is _Shadow:
+                return LazyTensor(first.root, views)
+            return type(views)(LazyTensor(first.root, view) for view in views)
+        if is_view:
             return function(*args, **kwargs)
         is_plain_copy = name == "copy_" and tuple(map(type, args)) == (torch.Tensor, LazyTensor)
         if is_plain_copy and args[1].root.weights.copy_later(args[1], args[0]):
@@ -283,20 +309,20 @@ class _Targets:
     """The views of one storage that are yet to be written."""
 
     def __init__(self) -> None:
-        self._views: list[torch.Tensor] = []
+        self._views: list[tuple[torch.Tensor, tuple[int, int]]] = []  # and the bytes around each
         self._start = self._stop = 0  # bytes around them all
 
-    def add(self, view: torch.Tensor) -> None:
-        start, stop = _bytes_around(view)
+    def add(self, view: torch.Tensor, around: tuple[int, int]) -> None:
+        start, stop = around
         self._start = min(start, self._start) if self._views else start
         self._stop = max(stop, self._stop)
-        self._views.append(view)
+        self._views.append((view, around))
 
-    def overlaps(self, view: torch.Tensor) -> bool:
-        start, stop = _bytes_around(view)
+    def overlaps(self, view: torch.Tensor, around: tuple[int, int]) -> bool:
+        start, stop = around
         if stop <= self._start or start >= self._stop:
             return False
-        near = (v for v in self._views if (ends := _bytes_around(v))[0] < stop and ends[1] > start)
+        near = (other for other, ends in self._views if ends[0] < stop and ends[1] > start)
         return any(np.shares_memory(_outline(view), _outline(other)) for other in near)
 
 
@@ -319,10 +345,9 @@ def _bytes_around(view: torch.Tensor) -> tuple[int, int]:
     return start, start + _span(view) * view.itemsize
 
 
-def _fits(source: torch.Tensor, target: torch.Tensor) -> bool:
+def _fits(source: Shape, target: Shape) -> bool:
     """Whether `copy_` would take each element once."""
-    shape = (1,) * (target.ndim - source.ndim) + source.shape
-    return shape == target.shape
+    return (1,) * (len(target) - len(source)) + source == target
 
 
 def _is_wide(dtype: torch.dtype) -> bool:
@@ -347,7 +372,7 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
-def _mapped(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+def _mapped(value: Any, change: Callable[[torch.Tensor], object]) -> Any:
     if isinstance(value, dict):
         return {key: _mapped(item, change) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -189,6 +189,8 @@ def _through_joins(wanted: Wanted) -> Iterator[Wanted]:
 
 
 def _box(target: torch.Tensor, move: Move) -> torch.Tensor:
+    if move.shape == target.shape:
+        return target
     skipped = sum(index * by for index, by in zip(move.target, target.stride(), strict=True))
     return target.as_strided(move.shape, target.stride(), target.storage_offset() + skipped)
 
