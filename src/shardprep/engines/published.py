@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import msgspec
 import torch
@@ -20,6 +21,8 @@ from shardprep.prepare.forms import as_usually_stored
 from shardprep.storage.files import File
 from shardprep.tensors.rows import reshaped
 from shardprep.tensors.tensor import Tensor
+
+_MERGED = WeakKeyDictionary[StoredModel, dict[str, Tensor]]()  # for the header, and then the load
 
 
 def published_weights(
@@ -103,5 +106,7 @@ def write_header(stored: StoredModel, path: Path) -> None:
 
 def _merged(stored: StoredModel) -> dict[str, Tensor]:
     assert stored.manifest
-    model = replace(stored.source.model, tied=stored.manifest.tied)
-    return {item.name: tensor for item, tensor in as_checkpoint(model, None).tensors.items()}
+    if stored not in _MERGED:
+        contents = as_checkpoint(replace(stored.source.model, tied=stored.manifest.tied), None)
+        _MERGED[stored] = {item.name: tensor for item, tensor in contents.tensors.items()}
+    return _MERGED[stored]
