@@ -28,14 +28,14 @@ KINDS = (
     *("awq", "gptq act-order", "ct w4a16 asymmetric", "ct w8a8"),
 )
 ENGINES = ("vllm", "sglang")
-_MIXTURE = {
+MIXTURE = {
     **{"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32},
     **{"moe_intermediate_size": 64, "num_experts": 2, "num_hidden_layers": 1, "vocab_size": 24},
 }
 
 
-def _narrowed(config):
-    sizes = {key: _narrowed(v) if isinstance(v, dict) else v for key, v in config.items()}
+def narrowed(config):
+    sizes = {key: narrowed(v) if isinstance(v, dict) else v for key, v in config.items()}
     widths = [key for key, v in sizes.items() if "intermediate_size" in key and type(v) is int]
     return sizes | dict.fromkeys(widths, 16) | {"vocab_size": 24} if widths else sizes
 
@@ -43,9 +43,9 @@ def _narrowed(config):
 def _samples(scratch):
     """Each one's name, source, options, and the model that it must compute (None: its merge)."""
     for name in TYPES:
-        source = save_model(scratch / name, name, torch.bfloat16, **_narrowed(TINY_CONFIGS[name]))
+        source = save_model(scratch / name, name, torch.bfloat16, **narrowed(TINY_CONFIGS[name]))
         yield name, source, {}, source
-    mixture = save_model(scratch / "mixture", "qwen3_moe", torch.bfloat16, **_MIXTURE)
+    mixture = save_model(scratch / "mixture", "qwen3_moe", torch.bfloat16, **MIXTURE)
     for kind in KINDS:
         source, exact = quantize(mixture, scratch / kind, kind)
         yield kind.replace(" ", "-"), source, {}, exact
@@ -55,10 +55,10 @@ def _samples(scratch):
         yield engine, mixture, {"layout": engine}, mixture
 
 
-def main(folder):
+def write(folder, samples):
     logits = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for sample, source, options, exact in _samples(Path(scratch)):
+        for sample, source, options, exact in samples(Path(scratch)):
             shards = shardprep.split(source, TP, folder / sample, **options)
             exact = exact or shardprep.merge(shards, Path(scratch, sample), dtype="float32")
             logits[sample] = sample_logits(plain_model(exact))
@@ -66,4 +66,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    write(Path(sys.argv[1]), _samples)
