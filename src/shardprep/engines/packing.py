@@ -100,10 +100,12 @@ def _layer_of(name: str) -> str:
 
 def held_as_codes(model: torch.nn.Module) -> dict[str, str]:
     """The published names of its packed weights, each with its value of `--quantize`."""
-    return {name: kind for _, layer in _marked(model) for name, kind in vars(layer)[_MARK].items()}
+    return {
+        name: kind for _, layer in packed_layers(model) for name, kind in vars(layer)[_MARK].items()
+    }
 
 
-def _marked(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+def packed_layers(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     return [(name, layer) for name, layer in model.named_modules() if _MARK in vars(layer)]
 
 
@@ -124,7 +126,7 @@ def filling(model: torch.nn.Module) -> Iterator[None]:
     """
     own = {
         f"{prefix}.{name}": parameter
-        for prefix, layer in _marked(model)
+        for prefix, layer in packed_layers(model)
         for name, parameter in layer.named_parameters(recurse=False)
         if not parameter.is_meta
     }

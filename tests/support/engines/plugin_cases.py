@@ -117,12 +117,20 @@ class PluginCases(Cases):
         return self.add(name, next(self._folders), arrangements, shards, **more)
 
     def _add_own_codes(self):
-        dense, mixture = self.model("qwen2"), self.model("qwen3_moe")
+        dense, mixture = (
+            self.model("qwen2", **SIZES, num_key_value_heads=4),
+            self.model("qwen3_moe"),
+        )
         for kind in ("int8", "fp8"):
             shards = self.add_packed("qwen2", dense, kind, [TP, PP])
+            self.add_packed("qwen2, repacked and reloaded", dense, kind, how="repacked")
             self.add_packed("qwen3_moe", mixture, kind, [TP, EP])
         self.add_packed("qwen3_moe, reloaded", mixture, "int8", how="reload")
         self.add_packed("qwen3_moe, compressed", mixture, "int8", options={"compress": True})
+        padded = {"floats": [".q_proj.", ".k_proj.", ".v_proj."], "how": "repacked"}
+        self.add_packed(
+            "qwen2, whose biases would be padded", self.model("qwen2"), "int8", **padded
+        )
         odd = self.model("qwen3_moe", hidden_size=192)
         self.add_packed("qwen3_moe, whose experts fit no kernel", odd, "int8", floats=[".experts."])
         floats = self._merged(shards)
@@ -130,6 +138,9 @@ class PluginCases(Cases):
         self.add("fp8 shards, unpacked", floats, ours=shards, more=_UNPACKED, on_a_gpu=True)
         wide = {"arguments": ["--dtype", "float32"], "on_a_gpu": True}
         self.add("fp8 shards, as float32", floats, ours=shards, **wide)
+        source = self.model("glm4_moe", edit=_with_prediction_layer, num_nextn_predict_layers=1)
+        drafts = self.split(source, "int8")
+        self.add("an int8 draft", self._merged(drafts), ours=drafts, on_a_gpu=True, **_DRAFTING)
         says = {"how": "values", "on_a_gpu": True, "must_say": "has other values"}
         self.add("fp8 shards, against unrounded floats", dense, ours=shards, **says)
 

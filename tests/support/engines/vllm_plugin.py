@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from vllm import distributed
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader import get_model_loader, reload, utils
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -34,6 +34,33 @@ def join(rank, size, address, arguments):
         distributed.ensure_model_parallel_initialized(*sizes)
 
 
+def on_a_gpu(function):
+    changes = {
+        "_enum": PlatformEnum.CUDA,
+        "get_device_capability": classmethod(lambda *_, **__: DeviceCapability(8, 0)),
+        "num_compute_units": classmethod(lambda *_, **__: 108),
+    }
+    return mock.patch.multiple(type(current_platform), **changes)(function)
+
+
+@on_a_gpu
+def repack(model, model_config, loader=None):
+    """As a start does, less Marlin's shuffle. With `loader`, it is then emptied and reloaded."""
+
+    def shuffled(b_q_weight, size_k, **_):
+        return b_q_weight.reshape(size_k // 16, -1).clone()
+
+    with mock.patch("vllm._custom_ops.gptq_marlin_repack", shuffled):
+        utils.process_weights_after_loading(model, model_config, torch.device(DEVICE))
+        if loader:
+            for name, parameter in model.named_parameters():
+                if name.endswith(("weight", "packed", "weight_scale", "bias")):
+                    parameter.data.zero_()
+            reload.initialize_layerwise_reload(model)
+            model.load_weights(loader.get_all_weights(model_config, model))
+            reload.finalize_layerwise_reload(model, model_config)
+
+
 @contextmanager
 def as_if_on_a_gpu():
     """For the 8-bit layers alone, which choose an A100's kernels and are never run."""
@@ -43,11 +70,6 @@ def as_if_on_a_gpu():
     )
 
     from shardprep.engines.vllm import quantization
-
-    def on_a_gpu(function):
-        capability = classmethod(lambda *_, **__: DeviceCapability(8, 0))
-        changes = {"_enum": PlatformEnum.CUDA, "get_device_capability": capability}
-        return mock.patch.multiple(type(current_platform), **changes)(function)
 
     def for_experts(config, layer, layer_name, choose=CompressedTensorsMoEMethod.get_moe_method):
         config._add_fused_moe_to_target_scheme_map()
@@ -77,6 +99,8 @@ def load(arguments, how):
             model.load_weights(loader.get_all_weights(model_config, model))
         else:
             loader.load_weights(model, model_config)
+        if how == "repacked":
+            repack(model, model_config, loader if "shardprep" in arguments else None)
     return comparison.tensors_of(model)
 
 

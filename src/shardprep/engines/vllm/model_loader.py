@@ -114,12 +114,15 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def get_all_weights(self, model_config: Any, model: torch.nn.Module) -> Weights:
         """vLLM also calls this by itself, to reload the weights. It then gets real tensors."""
-        from shardprep.engines.packing import with_shapes
+        from shardprep.engines.packing import packed_layers, with_shapes
 
         self.counter_before_loading_weights = time.perf_counter()
         if self._lazy:
             yield from with_shapes(self._lazy, as_words=False)
         elif weights := self._weights(model_config, model):
+            for _, layer in packed_layers(model):
+                if (bias := getattr(layer, "bias", None)) is not None:
+                    bias.output_dim = 0  # 0.31 drops this as it repacks FP8, and then can't cut it
             with weights.whole() as tensors:
                 yield from with_shapes(tensors, as_words=True)
         else:

@@ -57,6 +57,8 @@ class VllmCodesConfig(CompressedTensorsConfig):  # type: ignore[misc]
             outputs = getattr(layer, "output_size_per_partition", layer.output_size)
             inputs = getattr(layer, "input_size_per_partition", layer.input_size)
             misfit = VLLM.linear_misfit(outputs, inputs)
+            if layer.has_bias and outputs % (128 if inputs % 128 else 64):
+                misfit = "Marlin would pad their biases, which a reload then gets wrong"
         else:
             return None
         if not self.packing.takes(layer, layer_name or "", self.packed_modules_mapping, misfit):
