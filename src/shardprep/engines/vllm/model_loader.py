@@ -87,7 +87,8 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
         packing = PackedLayers(coded_weights(stored), quantize)
         vllm_config.quant_config = VllmCodesConfig.of(packing)
         # Graphs that were compiled for floats, or for other codes, must not come from the cache.
-        vllm_config.additional_config["shardprep"] = [quantize, len(stored.manifest.encodings)]
+        codes = f"{len(stored.manifest.encodings)} in {quantize}"
+        vllm_config.additional_config[f"shardprep {model_config.model}"] = codes
         try:
             yield
         finally:
