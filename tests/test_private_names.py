@@ -33,6 +33,12 @@ def llama():
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
+def one_call_fills_many_tensors():
+    targets = [torch.zeros(2, 2), torch.zeros(())]
+    torch._foreach_copy_(targets, torch._utils._unflatten_dense_tensors(torch.arange(5.0), targets))
+    assert [target.tolist() for target in targets] == [[[0, 1], [2, 3]], 4]
+
+
 def has_text(package, file, *texts):
     """For code that only a launch or a download would reach."""
 
@@ -261,6 +267,12 @@ USES = [
         "parallel/ranks/world.py",
         "Our groups take the script's time-out, which has no getter.",
         timeout_can_be_read,
+    ),
+    Use(
+        "_foreach_copy_ _utils _unflatten_dense_tensors",
+        "loader/transfer.py",
+        "No public call copies into many tensors with one release of the GIL.",
+        one_call_fills_many_tensors,
     ),
     Use(
         "default_pg_nccl_timeout",

@@ -4,9 +4,11 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import groupby
 
 import numpy as np
 import torch
+from torch._utils import _unflatten_dense_tensors
 
 from shardprep.base.dtypes import NUMPY, Array
 from shardprep.loader import batches
@@ -172,16 +174,31 @@ def _read_into(buffer: Array, copies: Sequence[Copy]) -> None:
 
 
 def _read_through(buffer: Array, span: Span) -> None:
+    def take(size: int, dtype: torch.dtype) -> torch.Tensor:
+        nonlocal buffer
+        data, buffer = buffer[:size], buffer[size:]
+        return torch.frombuffer(data, dtype=dtype)  # unlike a view, keeps the GIL
+
     _read_into(buffer, span.copies)
-    for copy in span.copies:
-        data, buffer = buffer[: copy.size], buffer[copy.size :]
-        stored = torch.frombuffer(data, dtype=copy.dtype)  # unlike a view, keeps the GIL
-        if not copy.is_direct:  # the device casts and rearranges faster
-            device = copy.targets[0][0].device
-            stored = stored.to(device, non_blocking=device.type == "cuda")
-        for target, first in copy.targets:
-            values = stored.as_strided(target.shape, copy.strides, first)
-            target.copy_(values, non_blocking=target.is_cuda)
-            is_narrowed = target.dtype == torch.float16 != copy.dtype and copy.dtype.itemsize > 1
-            if is_narrowed and (target.isinf() & values.isfinite()).any():
-                raise overflow(copy.name, "F16")
+    for (dtype, is_direct), alike in groupby(span.copies, lambda c: (c.dtype, c.is_direct)):
+        if is_direct:
+            targets = [copy.targets[0][0] for copy in alike]
+            stored = take(sum(target.nbytes for target in targets), dtype)
+            # Two calls for them all, since each call takes the GIL from the engine's own thread.
+            values = _unflatten_dense_tensors(stored, targets)
+            torch._foreach_copy_(targets, values, non_blocking=True)
+        else:
+            for copy in alike:
+                _rearrange(take(copy.size, dtype), copy)
+
+
+def _rearrange(stored: torch.Tensor, copy: Copy) -> None:
+    """On the device, which casts and rearranges faster."""
+    device = copy.targets[0][0].device
+    stored = stored.to(device, non_blocking=device.type == "cuda")
+    for target, first in copy.targets:
+        values = stored.as_strided(target.shape, copy.strides, first)
+        target.copy_(values, non_blocking=target.is_cuda)
+        is_narrowed = target.dtype == torch.float16 != copy.dtype and copy.dtype.itemsize > 1
+        if is_narrowed and (target.isinf() & values.isfinite()).any():
+            raise overflow(copy.name, "F16")
