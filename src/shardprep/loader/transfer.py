@@ -19,11 +19,12 @@ from shardprep.tensors.cast import overflow
 TORCH_TYPES: dict[str, torch.dtype] = {
     code: getattr(torch, dtype.name) for code, dtype in NUMPY.items()
 }
+_LINGER = 0.1  # seconds: starting a thread costs the caller more than waking one
 _PACKED_AT_ONCE = 4  # batches: enough to find the neighbours among several files' copies
 
 
 class Transfer:
-    """Its threads end whenever nothing is queued, so one that is abandoned leaves none behind."""
+    """Its threads end soon after the queue is empty, so one that is abandoned leaves none."""
 
     def __init__(self, device: torch.device, threads: int) -> None:
         self._device, self._staging = device, _Staging(device, threads)
@@ -33,7 +34,8 @@ class Transfer:
         self._queue: deque[tuple[Iterable[Batch], torch.cuda.Event | None]] = deque()
         self._threads: set[threading.Thread] = set()
         self._most_threads = self._all_threads = threads
-        self._lock = threading.Lock()  # for the queue and the threads
+        self._changed = threading.Condition()  # for the queue and the threads
+        self._is_joining = False
         self._failures: list[BaseException] = []
         self._closing = False
 
@@ -79,10 +81,12 @@ class Transfer:
             torch.cuda.synchronize(self._device)
 
     def _join(self) -> None:
-        with self._lock:
-            threads = list(self._threads)
+        with self._changed:
+            threads, self._is_joining = list(self._threads), True
+            self._changed.notify_all()
         for thread in threads:
             thread.join()
+        self._is_joining = False
 
     def _send_waiting(self) -> None:
         ready, self._waiting, self._waiting_bytes = pack(self._waiting), [], 0
@@ -93,8 +97,9 @@ class Transfer:
         # with which `torch.empty` fills them under deterministic algorithms.
         on_gpu = jobs and self._device.type == "cuda"
         allocated = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
-        with self._lock:
+        with self._changed:
             self._queue += [(job, allocated) for job in jobs]
+            self._changed.notify(len(jobs))
             for _ in range(min(len(self._queue), self._most_threads - len(self._threads))):
                 thread = threading.Thread(target=self._work)
                 thread.start()
@@ -114,7 +119,8 @@ class Transfer:
                 self._failures.append(error)
 
     def _next_job(self) -> tuple[Iterable[Batch], torch.cuda.Event | None] | None:
-        with self._lock:
+        with self._changed:
+            self._changed.wait_for(lambda: self._queue or self._is_joining, _LINGER)
             if self._queue and not (self._failures or self._closing):
                 return self._queue.popleft()
             self._threads.remove(threading.current_thread())
