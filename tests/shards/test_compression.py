@@ -1,6 +1,7 @@
 """`split --compress`: every reader gets the same bits, and a bad piece is refused."""
 
 import json
+import os
 import random
 import shutil
 import tracemalloc
@@ -91,8 +92,7 @@ def test_any_types_shapes_and_values_come_back(seed, tmp_path):
     with (tmp_path / "part").open("wb") as stored:
 
         def write_at(data, offset):
-            stored.seek(offset)
-            stored.write(data)
+            os.pwrite(stored.fileno(), data, offset)
 
         with compressing.compressing(plan, [part], [write_at]) as (made,):
             for data in filter(None, [part.header, *pieces, ending]):
@@ -218,7 +218,7 @@ def replace_first_piece(shards, change):
 
 
 def stating(size, frame):
-    """The frame's blocks, under a header with another size."""
+    """One frame's blocks, under a header with another size."""
     blocks = frame[zstandard.frame_header_size(frame) :]
     return frame[:4] + b"\x80\x38" + size.to_bytes(4, "little") + blocks
 
@@ -228,9 +228,11 @@ LIES = {
     "far longer": lambda frame, size: BOMB,
     "longer than it says": lambda frame, size: stating(size, BOMB),
     "shorter than it says": lambda frame, size: stating(size, zstandard.compress(bytes(size - 2))),
-    "of no stated size": lambda frame, size: frame[:4] + b"\x00\x38" + stating(size, frame)[10:],
+    "of no stated size": lambda frame, size: BOMB[:4] + b"\x00\x38" + stating(size, BOMB)[10:],
+    "with a huge window": lambda frame, size: BOMB[:4] + b"\x00\x88" + stating(size, BOMB)[10:],
     "cut short": lambda frame, size: frame[:-1],
-    "followed by more": lambda frame, size: frame + b"\0",
+    "followed by more": lambda frame, size: frame + zstandard.compress(b"1"),
+    "followed by junk": lambda frame, size: frame + b"junk at its end",
     "empty": lambda frame, size: b"",
     "stored longer than it is": lambda frame, size: bytes(size + 1),
 }
@@ -252,9 +254,13 @@ def test_a_lying_piece_is_refused_even_with_checks_off(lie, shards, ranks, tmp_p
         assert f"{PART} is damaged" in ranks(2).refusal(outputs_of, route, shards, verify=False)
 
 
-def test_a_piece_with_another_header_and_the_same_values_is_read(shards):
+def planes_of(frames):
+    return zstandard.ZstdDecompressor().stream_reader(frames, read_across_frames=True).read()
+
+
+def test_a_piece_in_another_frame_with_the_same_values_is_read(shards):
     """So the refusals above are of the lies, and not of how those files were put together."""
-    replace_first_piece(shards, lambda frame, size: stating(size, frame))
+    replace_first_piece(shards, lambda old, size: stating(size, zstandard.compress(planes_of(old))))
     shardprep.verify(shards)
 
 
@@ -274,6 +280,6 @@ def test_the_bytes_are_as_the_format_says(shards, tiny_shards):
     )
     for (first, stop), frame in zip(tensors, frames[:-1], strict=True):
         if len(frame) < stop - first:
-            frame = np.frombuffer(zstandard.decompress(frame.tobytes()), np.uint8).reshape(2, -1).T
+            frame = np.frombuffer(planes_of(frame.tobytes()), np.uint8).reshape(2, -1).T
         assert frame.tobytes() == data[start + first : start + stop]
     assert data.endswith(b"".join([stored["shard.hashes.00000"], stored["shard.digest.00000"]]))

@@ -4,6 +4,7 @@ All hashes are of the ordinary part, so they prove the decompression as well as 
 """
 
 import json
+import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,32 +23,57 @@ from shardprep.storage.files import Cursor, File, damaged
 
 HEADER_BYTES = 512  # fixed, since the header is written last
 _LEAST_GAIN = 0.05
+_WINDOW_LOG = 17  # one block
 # Weights have skewed bytes and no repeats, so this looks for as few matches as zstd allows.
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
-    compression_level=1, strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7
+    compression_level=1,
+    strategy=zstandard.STRATEGY_FAST,
+    window_log=_WINDOW_LOG,
+    hash_log=6,
+    min_match=7,
 )
 
 
-def compress(piece: bytes, width: int) -> bytes:
-    """One frame of every element's first byte, then its second, and so on. Or the piece itself."""
-    elements = np.frombuffer(piece, f"<u{width}")
-    plane, frame = np.empty(len(elements), np.uint8), []
-    coder = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY).compressobj(len(piece))
+class _Coder(threading.local):
+    """Each thread reuses its memory: faulting in new pages would take longer than the coding."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(compression_params=_ENTROPY_ONLY)
+        self.decompressor = zstandard.ZstdDecompressor(max_window_size=2**_WINDOW_LOG)
+        self._scratch: Array = np.empty(0, np.uint8)
+
+    def scratch(self, size: int) -> Array:
+        if len(self._scratch) < size:
+            self._scratch = np.empty(size, np.uint8)
+        return self._scratch[:size]
+
+
+_coder = _Coder()
+
+
+def compress(piece: Array, width: int) -> Array:
+    """A frame of every element's first byte, one of its second, and so on. Or the piece itself.
+
+    The result lasts until this thread's next call.
+    """
+    elements, most = piece.view(f"<u{width}"), int((1 - _LEAST_GAIN) * len(piece))
+    scratch, end = _coder.scratch(len(elements) + most + 1), 0
+    plane, frames = scratch[: len(elements)], scratch[len(elements) :]
     for byte in range(width):
         np.right_shift(elements, 8 * byte, out=plane, casting="unsafe")
-        frame.append(coder.compress(plane.data))
-        if byte < width - 1:  # so that no Huffman table has to serve two planes
-            frame.append(coder.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
-    frame.append(coder.flush())
-    return b"".join(frame) if sum(map(len, frame)) <= (1 - _LEAST_GAIN) * len(piece) else piece
+        end += _coder.compressor.stream_reader(plane.data, len(plane)).readinto(frames[end:].data)
+        if end > most:
+            return piece
+    return frames[:end]
 
 
-def _decompress(coder: zstandard.ZstdDecompressor, frame: Array, piece: Array, width: int) -> None:
-    """The frame may lie inside the piece. zstd stops at the size that a frame states."""
-    if zstandard.frame_content_size(frame.data) != len(piece):
-        raise zstandard.ZstdError("it states another size")
-    planes = np.frombuffer(coder.decompress(frame.data, allow_extra_data=False), np.uint8)
-    *lower, joined = planes.reshape(width, -1)
+def _decompress(frames: Array, piece: Array, width: int) -> None:
+    """The frames may lie inside the piece."""
+    planes = _coder.scratch(len(piece) + 1)  # a byte to spare shows frames that go on
+    reader = _coder.decompressor.stream_reader(frames.data, read_across_frames=True)
+    if reader.readinto(planes.data) != len(piece):
+        raise zstandard.ZstdError("it has another size")
+    *lower, joined = planes[:-1].reshape(width, -1)
     elements = piece.view(f"<u{width}")
     if not lower:
         np.copyto(elements, joined)
@@ -142,7 +168,6 @@ class Decompressed(File):
         assert (starts[first], starts[last]) == (offset, offset + len(buffer))
         frames = buffer[len(buffer) - (stored_starts[last] - stored_starts[first]) :]
         cursor.read_at(stored_starts[first], frames.data)
-        coder = zstandard.ZstdDecompressor()
         for index in range(first, last):
             if len(frames) == len(buffer):  # the rest are stored as they are, and in their places
                 return
@@ -152,7 +177,7 @@ class Decompressed(File):
                 buffer[:size] = frames[:size]
             else:
                 try:
-                    _decompress(coder, frames[:stored_size], buffer[:size], width)
+                    _decompress(frames[:stored_size], buffer[:size], width)
                 except zstandard.ZstdError:
                     error = damaged(self.name, "a piece of its data does not decompress")
                     if self._on_damage is None:

@@ -1,6 +1,7 @@
 """A location that can be written: the interface for writing."""
 
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +10,7 @@ from tempfile import TemporaryFile
 
 from shardprep.storage.location import Location, Unavailable
 
-Write = Callable[[bytes], object]  # the next bytes of a file
+Write = Callable[[bytes | memoryview], object]  # the next bytes of a file, which it may not keep
 WriteAt = Callable[[memoryview | bytes, int], None]  # data, and its offset in the file
 
 _COPY_BYTES = 2**22
@@ -62,11 +63,13 @@ class Destination(Location):
     @contextmanager
     def spool(self, name: str, among: int, confirm: Callable[[], None]) -> Iterator[WriteAt]:
         """`upload`, for a file of unknown size. `confirm` may raise, just before it appears."""
+        lock = threading.Lock()
         with TemporaryFile() as file:
 
             def write_at(data: memoryview | bytes, offset: int) -> None:
-                file.seek(offset)
-                file.write(data)
+                with lock:
+                    file.seek(offset)
+                    file.write(data)
 
             yield write_at
             with self.upload(name, file.seek(0, os.SEEK_END), among) as write:

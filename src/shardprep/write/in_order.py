@@ -4,6 +4,9 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
+
+import numpy as np
 
 from shardprep.base.dtypes import WIDTH
 from shardprep.base.workers import trim_heaps
@@ -29,7 +32,8 @@ class InOrder(Sink):
                 self._starts[index], end = end, end + sum(pieces.sizes) * WIDTH[entry.dtype]
         self._later = iter(self._starts)
         self._turn, self._written = next(self._later, None), 0
-        self._early: dict[int, list[tuple[int, bytes]]] = defaultdict(list)  # rank and data
+        self._wake_at: float = inf  # when that much is written, a waiting thread can go on
+        self._early: dict[int, list[tuple[int, memoryview]]] = defaultdict(list)  # rank and data
         self._closed: set[int] = set()
         self._failure: BaseException | None = None
         self._changed = threading.Condition()
@@ -40,12 +44,16 @@ class InOrder(Sink):
 
         def put(rank: int, offset: int, data: memoryview) -> None:
             nonlocal position
-            piece, position = (rank, bytes(data)), position + len(data)
+            position += len(data)
             with self._changed:
                 self._wait(entry, position)
-                if entry != self._turn:
-                    return self._early[entry].append(piece)
-            self._write(*piece)
+                is_early = entry != self._turn
+            if is_early:
+                kept = np.array(data).data  # without the lock or the GIL, as new pages are slow
+                with self._changed:
+                    if entry != self._turn:
+                        return self._early[entry].append((rank, kept))
+            self._write(rank, data)
 
         with self._changed:
             self._wait(entry, position)  # before it reads anything
@@ -63,15 +71,18 @@ class InOrder(Sink):
 
     def _wait(self, entry: int, position: int) -> None:
         while not self._failure and entry != self._turn and position > self._written + MOST_AHEAD:
+            self._wake_at = min(self._wake_at, position - MOST_AHEAD)
             self._changed.wait()
         if self._failure:
             raise self._failure
 
-    def _write(self, rank: int, data: bytes) -> None:
+    def _write(self, rank: int, data: memoryview) -> None:
         self._writes[rank](data)
         with self._changed:
             self._written += len(data)
-            self._changed.notify_all()
+            if self._written >= self._wake_at:  # each thread that wakes takes the GIL
+                self._wake_at = inf
+                self._changed.notify_all()
         if self._written % _TRIM_EVERY < len(data):
             trim_heaps()
 

@@ -137,11 +137,11 @@ class Bucket:
         def send(data: bytes) -> None:
             self._call_once(lambda: writer.write(data), key, writing=True)
 
-        def write(data: bytes) -> None:
+        def write(data: bytes | memoryview) -> None:
             if small and len(small) + len(data) >= _WORTH_A_CALL:
                 send(bytes(small))
                 small.clear()
-            (small.extend if len(data) < _WORTH_A_CALL else send)(data)
+            (small.extend if len(data) < _WORTH_A_CALL else send)(bytes(data))
 
         def finish() -> None:
             try:

@@ -115,7 +115,7 @@ class OutputFolder(Folder, Editable):
     def upload(self, name: str, size: int, among: int = 1) -> Iterator[Write]:
         written = 0
 
-        def write(data: bytes) -> None:
+        def write(data: bytes | memoryview) -> None:
             nonlocal written
             write_at(data, written)
             written += len(data)
