@@ -10,6 +10,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import psutil
+
 SHARDPREP = [sys.executable, "-m", "shardprep"]
 
 # A child starts with its parent's peak RSS on record, so a small process starts the command.
@@ -55,7 +58,19 @@ def evict(folder):
 
 def set_cache(folder, state):
     os.sync()
-    (read_all if state == "warm" else evict)(folder)
+    if state == "warm":
+        read_all(folder)
+    else:
+        evict(folder)
+        _touch_memory(size_of(folder))
+
+
+def _touch_memory(size):
+    """A virtual machine may give free pages back to its host, and be slow to get them again.
+
+    Without this, a cold read is faster if the eviction before it had something to free.
+    """
+    np.ones(min(size, psutil.virtual_memory().available // 2), np.uint8)
 
 
 def timed(command):
