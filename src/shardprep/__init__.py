@@ -1,4 +1,4 @@
-"""Split a Hugging Face checkpoint into per-rank shards for DeepSpeed, in constant memory.
+"""Split a Hugging Face checkpoint once, into per-rank shards for DeepSpeed, vLLM and SGLang.
 
 The names in `__all__` are the public interface. Every submodule is private.
 """

@@ -82,7 +82,7 @@ class _Commands(click.Group):
 )
 @click.version_option(shardprep.__version__, prog_name="shardprep")
 def commands() -> None:
-    """Split a Hugging Face checkpoint into per-rank shards for DeepSpeed, in constant memory.
+    """Split a Hugging Face checkpoint once, into per-rank shards for DeepSpeed, vLLM and SGLang.
 
     MODEL and SHARDS are a folder or a Hub id. A folder may be an s3://, gs:// or az:// URL.
     """
