@@ -81,7 +81,7 @@ def main(options):
         shards, sharded = models.shards_of(source, TP), models.shards_of(source, TP, layout="vllm")
         title = f"The {kind} model, {size_of(source) / 1e9:.1f} GB"
         with ExitStack() as stack:
-            # Noise would compress better than trained weights do.
+            # The mixture's noise would not show what trained weights gain.
             compressed = kind == "dense" and models.shards_of(source, TP, compress=True)
             contenders = _on_a_disk(source, shards, sharded, compressed)
             if "bucket" in cases:
