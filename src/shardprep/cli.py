@@ -17,7 +17,10 @@ from shardprep.commands.options import LOADING, loading_options
 from shardprep.commands.serve import serve
 
 _model = click.option(
-    "--model", required=True, metavar="MODEL", help="A model, a training checkpoint or shards."
+    "--model",
+    required=True,
+    metavar="MODEL",
+    help="A model, a training checkpoint or shards: a folder, bucket URL or Hub id.",
 )
 _revision, _config = LOADING["revision"], LOADING["config"]
 _dtype = click.option(
@@ -32,14 +35,15 @@ _layout = click.option(
     "--layout",
     type=click.Choice(["default", "kernel", "vllm", "sglang"]),
     default="default",
-    help="For DeepSpeed's fused kernels, vLLM or SGLang, with no shardprep on the serving machine.",
+    help="The default loads in DeepSpeed, vLLM and SGLang with shardprep installed. Each other "
+    "layout loads without it, in one engine; kernel is for DeepSpeed's fused kernels.",
 )
 _part_size = click.option(
     "--max-part-size",
     default="5GB",
     show_default=True,
     metavar="SIZE",
-    help="The size of one file, unless a single layer is larger.",
+    help="The most in one file, unless a single module is larger.",
 )
 _ranks = click.option(
     "--rank", "ranks", type=int, multiple=True, metavar="N", help="Only this rank. Repeatable."
@@ -95,7 +99,7 @@ def commands() -> None:
     "--nodes",
     type=_POSITIVE,
     metavar="N",
-    help="Size vLLM and SGLang for N such nodes.",
+    help="Size tp and stages in vLLM and SGLang for N nodes, each with --gpus GPUs.",
 )
 @click.option("--gpus", type=_POSITIVE, metavar="N", help="A node's GPUs. Default: the local ones.")
 @click.option("--gpu-memory", metavar="SIZE", help="Each GPU's memory, such as 24GB or 80GiB.")
@@ -135,7 +139,12 @@ def plan(as_json: bool, **options: Any) -> None:
     default="safetensors",
     help="pt: for the kernel layout on torch before 2.13.",
 )
-@click.option("--compress", is_flag=True, help="Store bfloat16 in two thirds of its size, exactly.")
+@click.option(
+    "--compress",
+    is_flag=True,
+    help="Compress the weights with no loss, bfloat16 to about two thirds. Cold loads gain, and "
+    "warm ones are slower. --max-part-size is then for all ranks together.",
+)
 @click.option("--download", is_flag=True, help="Keep Hub weights in the cache; don't stream them.")
 @click.option("--push", metavar="REPO", help="Then upload to this Hub repo, private if it is new.")
 @click.option("--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster.")
@@ -143,9 +152,9 @@ def plan(as_json: bool, **options: Any) -> None:
 @_config
 @_json
 def split(as_json: bool, **options: Any) -> None:
-    """Cut a model into one folder of shards for each rank.
+    """Cut a model into shards for each rank.
 
-    If it is interrupted, the same command resumes.
+    Given shards as the model, it cuts them again. If it is interrupted, the same command resumes.
     """
     # Before numpy loads: under our threads, BLAS's own only compete for the cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -198,7 +207,11 @@ def verify(as_json: bool, **options: Any) -> None:
 @_config
 @_json
 def merge(as_json: bool, **options: Any) -> None:
-    """Turn SHARDS, or a ZeRO or torch distributed checkpoint, into an ordinary one."""
+    """Turn SHARDS or a training checkpoint into an ordinary safetensors checkpoint.
+
+    It reads what ZeRO, FSDP, verl, SkyRL and torchtitan save. If it is interrupted, the same
+    command resumes.
+    """
     output = str(shardprep.merge(**options))
     text = f"Wrote {output}: an ordinary checkpoint, which from_pretrained loads from a disk."
     click.echo(_as_json({"output": output}) if as_json else text)
@@ -225,7 +238,11 @@ def push(as_json: bool, **options: Any) -> None:
 @click.argument("folder")
 @_ranks
 @click.option(
-    "--no-weights", "weights", flag_value=False, default=True, help="Only the small files."
+    "--no-weights",
+    "weights",
+    flag_value=False,
+    default=True,
+    help="Only the small files, such as the config and the tokenizer.",
 )
 @_revision
 @_json
@@ -238,7 +255,7 @@ def pull(as_json: bool, **options: Any) -> None:
     click.echo(_as_json({"output": output}) if as_json else f"The shards in {output} are intact.")
 
 
-@commands.command()
+@commands.command(short_help="Load SHARDS or a model, and answer one prompt.")
 @click.argument("shards")
 @click.option("--prompt", required=True, help="The text to answer or continue.")
 @click.option(
