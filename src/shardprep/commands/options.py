@@ -10,7 +10,8 @@ LOADING = {
         "--tp",
         type=click.IntRange(min=1),
         metavar="N",
-        help="The number of ranks. Default: that of the shards, or as many as the GPUs allow.",
+        help="The ranks that share one copy of the model. Default: that of the shards, or for a "
+        "checkpoint as many as the GPUs allow.",
     ),
     "dtype": click.option(
         "--dtype",

@@ -47,7 +47,7 @@ class _Port(click.IntRange):
     "--replicas",
     type=_POSITIVE,
     metavar="K",
-    help="Default: as many as the GPUs allow, or one on the CPU.",
+    help="Copies of the model. Default: as many as the GPUs allow, or one on the CPU.",
 )
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
@@ -58,19 +58,19 @@ class _Port(click.IntRange):
     metavar="PORT",
     help="0 takes any free one.",
 )
-@click.option("--api-key", metavar="KEY", help="Required of all but /health.")
+@click.option("--api-key", metavar="KEY", help="Clients must send this key, except to /health.")
 @click.option("--name", metavar="NAME", help="The model's name in requests. Default: SHARDS.")
 @click.option(
     "--max-requests",
     type=_POSITIVE,
     metavar="N",
-    help="Running or waiting; more get 429. Default: 256 for each replica.",
+    help="The most that may run or wait; more get 429. Default: 256 for each replica.",
 )
 @click.option(
     "--cache-tokens",
     type=click.IntRange(min=64),
     metavar="N",
-    help="The size of each replica's cache. Default: most of a GPU's free memory.",
+    help="The tokens that each replica's KV cache holds. Default: by the free memory.",
 )
 @click.option(
     "--max-model-len",
@@ -82,6 +82,9 @@ class _Port(click.IntRange):
 @explaining_os_errors()
 def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -> None:
     """Serve SHARDS, or a model that was never split, with OpenAI's API, until it is stopped.
+
+    It is for trying a model, evaluating it, and small deployments on one machine. For more, load
+    the same shards in vLLM or SGLang.
 
     Every option can also come from the environment: SHARDPREP_API_KEY, SHARDPREP_MAX_REQUESTS,
     SHARDPREP_SHARDS and so on.

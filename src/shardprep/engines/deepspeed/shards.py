@@ -35,12 +35,14 @@ if TYPE_CHECKING:
 class Shards:
     """One rank's view of shards, or of any model that `split` takes. Every rank must make one.
 
-    `tp` is by default that of the shards, or for a checkpoint the launch's size. `quantize` and
-    `adapter` give the values that they give in `split`.
+    `path` is a folder, a Hub id or a bucket's URL. `tp` is by default that of the shards, or for a
+    checkpoint the launch's size. `dtype` casts while loading, and `quantize` and `adapter` give the
+    values that they give in `split`. docs/loading.md has the other arguments.
 
     Attributes:
         checkpoint: what to pass as `deepspeed.init_inference(checkpoint=...)`: the path of the
-            shards' JSON, or None if DeepSpeed can't read this rank's share from any files.
+            shards' JSON, or None if DeepSpeed can't read this rank's share from any files, as with
+            compressed shards or at another tp. `empty_model()` then reads the weights itself.
         options: the other keyword arguments for that call.
         device: where this rank's weights and inputs go.
         rank: this process's place in its replica, from 0 to tp - 1.
@@ -237,7 +239,8 @@ def load(
 ) -> Any:
     """Load this rank's share and return DeepSpeed's `InferenceEngine`. Call it on every rank.
 
-    `engine.module` is the transformers model. Every byte is checked, unless `verify` is false.
+    The arguments are those of `Shards`. `engine.module` is the transformers model. Every byte that
+    is read from shards is checked, unless `verify` is false.
     """
     shards = Shards(
         path,
