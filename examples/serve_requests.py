@@ -7,8 +7,6 @@ import argparse
 import sys
 from datetime import timedelta
 
-import torch.distributed as dist
-
 import shardprep
 
 parser = argparse.ArgumentParser()
@@ -16,9 +14,11 @@ parser.add_argument("shards", help="a shard folder or Hub id")
 parser.add_argument("--local_rank", help="set by the deepspeed launcher")
 args = parser.parse_args()
 
-shards = shardprep.Shards(args.shards)
+shards = shardprep.Shards(args.shards)  # first, so that the disk works during the imports
 tokenizer = shards.tokenizer()
 model = shardprep.load(args.shards).module
+
+import torch.distributed as dist  # noqa: E402
 
 # Idle ranks wait on the CPU, where no GPU spins and no NCCL time-out fires.
 requests = dist.new_group(backend="gloo", timeout=timedelta(days=365))
