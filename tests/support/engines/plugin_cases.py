@@ -125,6 +125,9 @@ class PluginCases(Cases):
             shards = self.add_packed("qwen2", dense, kind, [TP, PP])
             self.add_packed("qwen2, repacked and reloaded", dense, kind, how="repacked")
             self.add_packed("qwen3_moe", mixture, kind, [TP, EP])
+        for how in ("floats for linears", "floats for experts"):
+            says = {"how": how, "must_say": "can't take other weights"}
+            self.add_packed(f"qwen3_moe, given {how}", mixture, "fp8", **says)
         self.add_packed("qwen3_moe, reloaded", mixture, "int8", how="reload")
         self.add_packed("qwen3_moe, compressed", mixture, "int8", options={"compress": True})
         padded = {"floats": [".q_proj.", ".k_proj.", ".v_proj."], "how": "repacked"}

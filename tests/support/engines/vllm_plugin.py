@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from vllm import distributed
 from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.model_loader import get_model_loader, reload, utils
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
@@ -85,6 +86,21 @@ def as_if_on_a_gpu():
         yield
 
 
+_FLOATS_FOR = {"floats for linears": ".self_attn.", "floats for experts": ".experts."}
+
+
+class _Floats:
+    """Some layers' weights, as a trainer sends them to a running engine."""
+
+    def __init__(self, loader, part):
+        self._loader, self._part = loader, part
+
+    def get_all_weights(self, *arguments):
+        for name, tensor in self._loader.get_all_weights(*arguments):
+            if self._part in name and not name.endswith("_scale"):
+                yield name, tensor.bfloat16()
+
+
 def load(arguments, how):
     config = config_of(arguments)
     model_config = config.model_config
@@ -101,6 +117,9 @@ def load(arguments, how):
             loader.load_weights(model, model_config)
         if how == "repacked":
             repack(model, model_config, loader if "shardprep" in arguments else None)
+        if how in _FLOATS_FOR and "shardprep" in arguments:
+            rotary_embedding._ROPE_DICT.clear()  # a refused reload leaves these with no values
+            repack(model, model_config, _Floats(loader, _FLOATS_FOR[how]))
     return comparison.tensors_of(model)
 
 

@@ -2,8 +2,8 @@
 
 import copy
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -63,38 +63,37 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
                     config.model = address
         if model_config.model != config.model:
             stored = self._opened[model_config.model] = self._open(model_config)
-        with self._packing(stored, vllm_config, model_config):
-            return super().create_model(vllm_config, model_config, *args, **kwargs)
+        create = partial(super().create_model, vllm_config, model_config, *args, **kwargs)
+        return self._packed(create, stored, vllm_config, model_config)
 
-    @contextmanager
-    def _packing(
-        self, stored: "StoredModel", vllm_config: Any, model_config: Any
-    ) -> Iterator[None]:
-        """The layers built meanwhile take the codes of `--quantize`, which no config declares."""
+    def _packed(
+        self, create: Callable[[], Any], stored: "StoredModel", vllm_config: Any, model_config: Any
+    ) -> Any:
+        """The model's layers take the codes of `--quantize`, which no config declares."""
         if not (stored.manifest and (quantize := stored.manifest.quantize) and self._extra.packed):
-            yield
-            return
+            return create()
         from shardprep.engines.packing import PackedLayers, say_floats
         from shardprep.engines.published import coded_weights
-        from shardprep.engines.vllm.quantization import VllmCodesConfig, objection
+        from shardprep.engines.vllm.quantization import VllmCodesConfig, objection, refuse_floats
 
         speaks = distributed.get_tp_group().rank_in_group == 0
         if reason := objection(vllm_config, model_config):
             if speaks:
                 say_floats("vLLM", f"the weights of these {quantize} shards", reason)
-            yield
-            return
+            return create()
         packing = PackedLayers(coded_weights(stored), quantize)
         vllm_config.quant_config = VllmCodesConfig.of(packing)
         # Graphs that were compiled for floats, or for other codes, must not come from the cache.
         codes = f"{len(stored.manifest.encodings)} in {quantize}"
         vllm_config.additional_config[f"shardprep {model_config.model}"] = codes
         try:
-            yield
+            model = create()
         finally:
             vllm_config.quant_config = None  # a draft is built from the same config
         if speaks:
             packing.report("vLLM")
+        refuse_floats(model)
+        return model
 
     @explaining_os_errors()
     @no_full_collections()

@@ -1,5 +1,8 @@
 """vLLM's compressed-tensors, with the choice of layers left to the shards."""
 
+from collections.abc import Callable
+from functools import wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -9,10 +12,12 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
     CompressedTensorsConfig,
 )
+from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
 from vllm.model_executor.model_loader.utils import get_model_architecture
 from vllm.platforms import current_platform
 
-from shardprep.engines.packing import PackedLayers, settings
+from shardprep.base.errors import ShardprepError
+from shardprep.engines.packing import PackedLayers, packed_layers, settings
 from shardprep.launch.eight_bits import VLLM
 
 # FP8 experts exist only as W8A8, but Marlin runs those with the activations unrounded.
@@ -67,6 +72,35 @@ class VllmCodesConfig(CompressedTensorsConfig):  # type: ignore[misc]
             layer.moe_config.moe_backend = "marlin"
         scheme = self.target_scheme_map["Experts" if is_experts else "Linear"]
         return {**scheme, "format": self.quant_format}
+
+
+def refuse_floats(model: torch.nn.Module) -> None:
+    """An update would cast floats into FP8 codes, and leave their scales unfilled.
+
+    The codes of int8 have a name of their own, so vLLM finds no place for floats there.
+    """
+    for _, layer in packed_layers(model):
+        parameter: Any
+        for parameter in layer.parameters(recurse=False):
+            if parameter.dtype == torch.float8_e4m3fn:
+                parameter.weight_loader = _only_for_codes(parameter.weight_loader)
+    record_metadata_for_reloading(model)  # a reload takes its parameters' loaders from that record
+
+
+def _only_for_codes(loader: Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(loader, MethodType):  # vLLM unbinds those, so that a model can be freed
+        return MethodType(_only_for_codes(loader.__func__), loader.__self__)
+
+    @wraps(loader)
+    def load_codes(*args: Any, **kwargs: Any) -> Any:
+        if any(torch.is_tensor(one) and one.itemsize > 1 for one in (*args, *kwargs.values())):
+            raise ShardprepError(
+                "This engine holds the shards' FP8 codes, and can't take other weights in their "
+                """place. Start it again with --model-loader-extra-config '{"packed": false}'."""
+            )
+        return loader(*args, **kwargs)
+
+    return load_codes
 
 
 def _misfit(experts: Any, quantize: str) -> str | None:
