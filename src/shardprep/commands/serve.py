@@ -81,7 +81,7 @@ class _Port(click.IntRange):
 @loading_options
 @explaining_os_errors()
 def serve(shards: str, host: str, port: int, name: str | None, **options: Any) -> None:
-    """Serve SHARDS, or a model that was never split, with OpenAI's API, until it is stopped.
+    """Serve SHARDS or a model with OpenAI's API, until it is stopped.
 
     It is for trying a model, evaluating it, and small deployments on one machine. For more, load
     the same shards in vLLM or SGLang.
