@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import shardprep
+from shardprep.storage.local import page_cache
+from shardprep.storage.local.file import LocalFile
 from support.models import rank_files, save_model
 
 
@@ -48,6 +50,14 @@ def test_neither_a_cold_source_nor_the_shards_stay_cached(cold, tmp_path):
     shards = shardprep.split(cold, 2, tmp_path / "shards")
     assert cached_share(cold) < 0.3
     assert cached_share(shards) < 0.3
+
+
+def test_a_read_that_ends_before_the_answer_does_not_pass_for_a_warm_range(cold, monkeypatch):
+    answers, ask = iter([True]), page_cache.is_cached
+    monkeypatch.setattr(page_cache, "is_cached", lambda *place: next(answers, None) or ask(*place))
+    (file := LocalFile(cold / "model.safetensors")).read_once()
+    file.read(0, file.size)
+    assert cached_share(cold) < 0.3
 
 
 def test_a_warm_source_stays_warm(cold, tmp_path):

@@ -76,8 +76,10 @@ class _PassingCursor(_LocalCursor):
     def __init__(self, path: Path, start: int, stop: int) -> None:
         super().__init__(path, start, stop)
         self._start = self._released = start
-        # The middle, since reads of the neighbouring ranges spill over both ends.
-        self._from_disk = page_cache.is_cached(self._descriptor, (start + stop) // 2) is False
+        # Away from the ends, which the neighbours' reads spill over. And in three places, since
+        # asking starts a read, which may end before the answer.
+        places = (start + (stop - start) * quarter // 4 for quarter in (2, 1, 3))
+        self._from_disk = any(page_cache.is_cached(self._descriptor, at) is False for at in places)
 
     def read_at(self, offset: int, buffer: memoryview) -> None:
         super().read_at(offset, buffer)
