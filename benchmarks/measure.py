@@ -70,7 +70,9 @@ def _touch_memory(size):
 
     Without this, a cold read is faster if the eviction before it had something to free.
     """
-    np.ones(min(size, psutil.virtual_memory().available // 2), np.uint8)
+    pages = np.empty(min(size, psutil.virtual_memory().available // 2), np.uint8)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda part: part.fill(1), np.array_split(pages, os.cpu_count())))
 
 
 def timed(command):
