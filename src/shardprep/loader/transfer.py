@@ -129,12 +129,19 @@ class Transfer:
     @torch.inference_mode()
     def _copy(self, batch: Batch) -> None:
         with self._staging.borrow(max(batches.BATCH_BYTES, batch[-1].end)) as buffer:
+            staged: list[Span] = []  # neighbours in the buffer, whatever their sources
             for span in batch:
                 if all(copy.targets[0][0].is_cpu and copy.is_direct for copy in span.copies):
                     for copy in span.copies:
                         _read_into(copy.targets[0][0].view(-1).view(torch.uint8).numpy(), [copy])
-                else:
-                    _read_through(buffer[span.at : span.end], span)
+                    continue
+                _read_into(buffer[span.at : span.end], span.copies)
+                if not staged or staged[-1].end != span.at:
+                    staged.append(Span(span.at))
+                staged[-1].copies += span.copies
+                staged[-1].size += span.size
+            for span in staged:
+                _to_targets(buffer[span.at : span.end], span.copies)
 
 
 class _Staging:
@@ -179,14 +186,13 @@ def _read_into(buffer: Array, copies: Sequence[Copy]) -> None:
             hashes = hashes[len(copy.piece_sizes) :]
 
 
-def _read_through(buffer: Array, span: Span) -> None:
+def _to_targets(buffer: Array, copies: Sequence[Copy]) -> None:
     def take(size: int, dtype: torch.dtype) -> torch.Tensor:
         nonlocal buffer
         data, buffer = buffer[:size], buffer[size:]
         return torch.frombuffer(data, dtype=dtype)  # unlike a view, keeps the GIL
 
-    _read_into(buffer, span.copies)
-    for (dtype, is_direct), alike in groupby(span.copies, lambda c: (c.dtype, c.is_direct)):
+    for (dtype, is_direct), alike in groupby(copies, lambda c: (c.dtype, c.is_direct)):
         if is_direct:
             targets = [copy.targets[0][0] for copy in alike]
             stored = take(sum(target.nbytes for target in targets), dtype)
