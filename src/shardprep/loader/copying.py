@@ -43,7 +43,7 @@ XXH3_ADDRESS = _address_of_xxh3() if BYPASSES_CACHE else 0
 def copy_bytes(target: Array, source: Array, piece_sizes: Sequence[int] = ()) -> Array:
     """Returns the hashes of the pieces, if the source is divided into any. It may be the target."""
     hashes = np.zeros(len(piece_sizes) or 1, np.uint64)
-    if BYPASSES_CACHE and (XXH3_ADDRESS or not piece_sizes):
+    if BYPASSES_CACHE and (XXH3_ADDRESS if piece_sizes else target is not source):
         sizes = np.array(piece_sizes or [len(source)], np.uint64)
         _streaming.copy(target, source, sizes, hashes, XXH3_ADDRESS if piece_sizes else 0)
         return hashes[: len(piece_sizes)]

@@ -1,4 +1,8 @@
-"""Moves bytes into tensors on several threads, through a few pinned buffers."""
+"""Moves bytes into tensors on several threads, through a few pinned buffers.
+
+The threads give up the GIL as seldom as they can: each time that one takes it back, it stalls the
+caller, who may be going through an engine's code for thousands of experts.
+"""
 
 import threading
 from collections import deque
@@ -21,6 +25,7 @@ TORCH_TYPES: dict[str, torch.dtype] = {
 }
 _LINGER = 0.1  # seconds: starting a thread costs the caller more than waking one
 _PACKED_AT_ONCE = 4  # batches: enough to find the neighbours among several files' copies
+_MOST_SPENT = 256  # runs of copies. A caller that lets more pile up is only waiting
 
 
 class Transfer:
@@ -38,6 +43,8 @@ class Transfer:
         self._is_joining = False
         self._failures: list[BaseException] = []
         self._closing = False
+        # Views of the buffers, for the caller to free. Freeing a tensor gives up the GIL.
+        self._spent: deque[Sequence[torch.Tensor]] = deque(maxlen=_MOST_SPENT)
 
     def leave_a_core(self) -> None:
         """Use one thread fewer until `finish`, for a caller that has work of its own meanwhile."""
@@ -76,6 +83,7 @@ class Transfer:
         self._closing = True
         self._join()
         self._queue.clear()
+        self._spent.clear()
         self._waiting, self._waiting_bytes, self._closing = [], 0, False
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
@@ -89,6 +97,7 @@ class Transfer:
         self._is_joining = False
 
     def _send_waiting(self) -> None:
+        self._spent.clear()
         ready, self._waiting, self._waiting_bytes = pack(self._waiting), [], 0
         self._send([[batch] for batch in ready])
 
@@ -106,13 +115,16 @@ class Transfer:
                 self._threads.add(thread)
 
     def _work(self) -> None:
+        stream: torch.cuda.Stream | None = None
         while found := self._next_job():
             job, allocated = found
             try:
                 if allocated:
-                    _own_stream(self._device).wait_event(allocated)
+                    stream = _own_stream(self._device) if stream is None else stream
+                    if not allocated.query():  # unlike a wait, keeps the GIL
+                        stream.wait_event(allocated)
                 for batch in job:
-                    self._copy(batch)
+                    self._copy(batch, stream)
                     if self._failures or self._closing:
                         break
             except BaseException as error:
@@ -127,8 +139,8 @@ class Transfer:
             return None
 
     @torch.inference_mode()
-    def _copy(self, batch: Batch) -> None:
-        with self._staging.borrow(max(batches.BATCH_BYTES, batch[-1].end)) as buffer:
+    def _copy(self, batch: Batch, stream: torch.cuda.Stream | None) -> None:
+        with self._staging.borrow(max(batches.BATCH_BYTES, batch[-1].end), stream) as buffer:
             staged: list[Span] = []  # neighbours in the buffer, whatever their sources
             for span in batch:
                 if all(copy.targets[0][0].is_cpu and copy.is_direct for copy in span.copies):
@@ -141,7 +153,7 @@ class Transfer:
                 staged[-1].copies += span.copies
                 staged[-1].size += span.size
             for span in staged:
-                _to_targets(buffer[span.at : span.end], span.copies)
+                self._spent.append(_to_targets(buffer[span.at : span.end], span.copies))
 
 
 class _Staging:
@@ -150,30 +162,31 @@ class _Staging:
     def __init__(self, device: torch.device, threads: int) -> None:
         self._pinned = device.type == "cuda"
         self._free: deque[tuple[Array, torch.cuda.Event | None]] = deque()
-        self._free += [(np.empty(0, np.uint8), None)] * (threads + 1)
+        for _ in range(threads + 1):
+            self._free.append((np.empty(0, np.uint8), torch.cuda.Event() if self._pinned else None))
 
     @contextmanager
-    def borrow(self, size: int) -> Iterator[Array]:
-        """The borrower may leave copies out of the buffer queued on its current stream."""
+    def borrow(self, size: int, stream: torch.cuda.Stream | None) -> Iterator[Array]:
+        """The borrower may leave copies out of the buffer queued on that stream."""
         buffer, copied = self._free.popleft()
         try:
-            if copied:
+            if copied and not copied.query():
                 copied.synchronize()
             if len(buffer) < size:
                 made = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
                 buffer = made.numpy()
             yield buffer
         finally:
-            copied = torch.cuda.current_stream().record_event() if self._pinned else None
+            if copied:
+                copied.record(stream)
             self._free.append((buffer, copied))
 
 
 def _own_stream(device: torch.device) -> torch.cuda.Stream:
     """A new thread starts on the default stream."""
-    if torch.cuda.current_stream(device) == torch.cuda.default_stream(device):
-        torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream())
-    return torch.cuda.current_stream(device)
+    torch.cuda.set_device(device)
+    torch.cuda.set_stream(stream := torch.cuda.Stream())
+    return stream
 
 
 def _read_into(buffer: Array, copies: Sequence[Copy]) -> None:
@@ -186,22 +199,26 @@ def _read_into(buffer: Array, copies: Sequence[Copy]) -> None:
             hashes = hashes[len(copy.piece_sizes) :]
 
 
-def _to_targets(buffer: Array, copies: Sequence[Copy]) -> None:
+def _to_targets(buffer: Array, copies: Sequence[Copy]) -> list[torch.Tensor]:
+    """Returns the views of the buffer that it made for direct copies."""
+
     def take(size: int, dtype: torch.dtype) -> torch.Tensor:
         nonlocal buffer
         data, buffer = buffer[:size], buffer[size:]
         return torch.frombuffer(data, dtype=dtype)  # unlike a view, keeps the GIL
 
+    views: list[torch.Tensor] = []
     for (dtype, is_direct), alike in groupby(copies, lambda c: (c.dtype, c.is_direct)):
         if is_direct:
             targets = [copy.targets[0][0] for copy in alike]
             stored = take(sum(target.nbytes for target in targets), dtype)
-            # Two calls for them all, since each call takes the GIL from the engine's own thread.
-            values = _unflatten_dense_tensors(stored, targets)
+            values = _unflatten_dense_tensors(stored, targets)  # two calls for them all
             torch._foreach_copy_(targets, values, non_blocking=True)
+            views += stored, *values
         else:
             for copy in alike:
                 _rearrange(take(copy.size, dtype), copy)
+    return views
 
 
 def _rearrange(stored: torch.Tensor, copy: Copy) -> None:
