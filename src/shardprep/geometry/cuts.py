@@ -6,9 +6,9 @@ run of its share. The block size is part of the file format, because checksums g
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,7 @@ Shape = tuple[int, ...]
 Ranges = tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True)
-class Cut:
+class Cut(NamedTuple):
     axis: int
     ranges: tuple[Ranges, ...]  # by rank: ascending, disjoint [start, stop) along the axis
 

@@ -135,7 +135,7 @@ class Manifest:
             "tied": self.tied,
             "files": self.files,
             "encodings": self._encoding_fields(),
-            "cuts": [vars(cut) for cut in cuts],
+            "cuts": [cut._asdict() for cut in cuts],
             "tensors": self._tensor_fields(cuts),
         }
 
