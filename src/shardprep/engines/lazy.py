@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import attrgetter, mul
 from typing import Any
 
 import numpy as np
@@ -54,14 +55,14 @@ class _Shadow:
     """A view on the meta device. All the experts of a shape share theirs, and what it works out."""
 
     def __init__(self, meta: torch.Tensor) -> None:
-        self.meta, self.dtype = meta, meta.dtype
-        self.layout = meta.shape, meta.stride(), int(meta.storage_offset())
+        self.meta, self.dtype, self.shape, self.ndim = meta, meta.dtype, meta.shape, meta.ndim
+        self.layout = self.shape, meta.stride(), int(meta.storage_offset())
         self._views: dict[tuple[object, ...], Any] = {}
         self._boxes: dict[Shape, tuple[Selection, list[int]] | None] = {}
 
     def views(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The shadows of what that method gives."""
-        if kwargs or any(type(one) is not int for one in args):
+        if kwargs or not {int}.issuperset(map(type, args)):
             return _mapped(function(self.meta, *args, **kwargs), _Shadow)
         if (key := (function, *args)) not in self._views:
             self._views[key] = _mapped(function(self.meta, *args), _Shadow)
@@ -76,11 +77,31 @@ class _Shadow:
         return self._boxes[whole]
 
 
+def _viewing(function: Any) -> Any:
+    """A method that gives views, as `__torch_dispatch__` would at several times the cost."""
+
+    def view(self: "LazyTensor", *args: Any, **kwargs: Any) -> Any:
+        views = self.shadow.views(function, args, kwargs)
+        if type(views) is _Shadow:
+            return LazyTensor(self.root, views)
+        return type(views)([LazyTensor(self.root, one) for one in views])
+
+    return view
+
+
 class LazyTensor(torch.Tensor):
     root: _Root
     shadow: _Shadow
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    # An engine uses these a dozen times for each expert. torch's own would each go to the guard.
+    shape, ndim = property(attrgetter("shadow.shape")), property(attrgetter("shadow.ndim"))
+    narrow, unbind = _viewing(torch.Tensor.narrow), _viewing(torch.Tensor.unbind)
+    unsqueeze = _viewing(torch.Tensor.unsqueeze)
+
+    def dim(self) -> int:
+        return self.shadow.ndim
 
     def __new__(cls, root: _Root, shadow: _Shadow) -> "LazyTensor":
         layout, dtype = shadow.layout, shadow.dtype
@@ -215,7 +236,7 @@ class LazyWeights:
             is_plain = root.values is None and (target.dtype == shadow.dtype or is_cast)
             is_here = target.is_cpu or target.device == self._later.device
             found = shadow.box(root.tensor.shape)
-            if not (found and is_plain and is_here and _fits(shadow.layout[0], target.shape)):
+            if not (found and is_plain and is_here and _fits(shadow.shape, target.shape)):
                 return False
             (box, order), place = found, target.detach()
             shape = tuple(stop - start for ((start, stop),) in box)
@@ -280,17 +301,13 @@ class _Guard(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name in _BLIND:  # three calls in four
+        if name in _BLIND:  # most calls
             return function(*args, **kwargs)
         is_view = name in _VIEWS or (name == "__getitem__" and _is_basic(args[1]))
-        # What follows would also work through `__torch_dispatch__`, at twice the cost.
-        if is_view and args and type(first := args[0]) is LazyTensor:
-            views = first.shadow.views(function, args[1:], kwargs)
-            if type(views) is _Shadow:
-                return LazyTensor(first.root, views)
-            return type(views)(LazyTensor(first.root, view) for view in views)
         if is_view:
-            return function(*args, **kwargs)
+            is_lazy = args and type(args[0]) is LazyTensor
+            return (_viewing(function) if is_lazy else function)(*args, **kwargs)
+        # This would also work through `__torch_dispatch__`, at twice the cost.
         is_plain_copy = name == "copy_" and tuple(map(type, args)) == (torch.Tensor, LazyTensor)
         if is_plain_copy and args[1].root.weights.copy_later(args[1], args[0]):
             return args[0]
@@ -337,7 +354,8 @@ def _outline(view: torch.Tensor) -> Any:
 
 
 def _span(view: torch.Tensor) -> int:
-    return 1 + sum((size - 1) * by for size, by in zip(view.shape, view.stride(), strict=True))
+    strides = view.stride()
+    return 1 + sum(map(mul, view.shape, strides)) - sum(strides)
 
 
 def _bytes_around(view: torch.Tensor) -> tuple[int, int]:
