@@ -61,7 +61,8 @@ def _likely_ranks(stored: int, tp: int) -> range:
 class ReadAhead:
     """A host's ranks together take half of its free memory at most, so as to evict none of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks_on_host: int | None = None) -> None:
+        self._ranks_on_host = ranks_on_host  # if no launcher's variables say it
         self._paths: list[Path] = []
         self._spans: deque[tuple[Path, int, int]] = deque()
         self.threads: list[threading.Thread] = []
@@ -74,13 +75,14 @@ class ReadAhead:
         self.close()
         self._paths = paths
         with suppress(OSError, RuntimeError):  # a file has gone, or no thread is to be had
-            room, spans = free_on_host() // 2 // (1 if shared else local_size()), []
+            ranks = self._ranks_on_host or local_size()
+            room, spans = free_on_host() // 2 // (1 if shared else ranks), []
             for path in paths:
                 size = min(path.stat().st_size, room)
                 room -= size
                 starts = range(0, size, SPAN_BYTES)
                 spans += [(path, at, min(size, at + SPAN_BYTES)) for at in starts]
-            self._spans += spans[local_rank() :: local_size()] if shared else spans
+            self._spans += spans[local_rank() :: ranks] if shared else spans
             for _ in range(min(thread_count(), len(self._spans))):
                 thread = threading.Thread(target=self._work, daemon=True)
                 thread.start()

@@ -166,6 +166,15 @@ class StoredModel:
     def is_stored_for(self, tp: int) -> bool:
         return bool(self.manifest and self.manifest.plan.tp == tp and not self.changes_values)
 
+    def whole_files(self, rank: int, tp: int) -> list[Path]:
+        """A local folder's parts that hold this rank's share and nothing else, in their order."""
+        if not (self.manifest and isinstance(self.location, Folder)):
+            return []
+        count, rest = divmod(self.manifest.plan.tp, tp)
+        parts = [] if rest else self.parts[: len(self.manifest.plan.without_carried.parts)]
+        own = chain(*(by_rank[rank * count :][:count] for by_rank in parts))
+        return [self.location.local_path(part.name) for part in own]
+
     def identity(self) -> str:
         """Equal for copies of it, and very likely different for any other model."""
         if self.manifest and self.folder:

@@ -50,6 +50,7 @@ class PluginCases(Cases):
             self._add_own_codes()
             self._add_draft()
             self._add_other_sources()
+            self._add_reading_ahead()
         self._add_controls()
         return self.cases
 
@@ -182,6 +183,18 @@ class PluginCases(Cases):
         for sample in ("format-1", "format-2/falcon_h1"):
             old = TESTS / "released" / sample
             self.add(sample, shardprep.merge(old, next(self._folders)), ours=old)
+
+    def _add_reading_ahead(self):
+        """Only files that a rank is sure to need whole are read before its model asks."""
+        source = self.model("glm4_moe", edit=_with_prediction_layer, num_nextn_predict_layers=1)
+        shards = self.add("glm4_moe, read ahead", source, reads_ahead=True)
+        self.add("glm4_moe, not read ahead", source, [EP, DP], shards, reads_ahead=False)
+        self.add("its draft, not read ahead", source, ours=shards, reads_ahead=False, **_DRAFTING)
+        llama = self.model("llama")
+        self.add("llama, not read ahead", llama, [PP], reads_ahead=False)
+        self.add("llama for tp=3", llama, ours=self.split(llama, most=3), reads_ahead=False)
+        text_only = {"arguments": ["--language-model-only"], "reads_ahead": False}
+        self.add("gemma3 without its tower", self.model("gemma3"), **text_only)
 
     def _add_controls(self):
         llama = self.model("llama")

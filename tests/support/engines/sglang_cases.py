@@ -91,6 +91,9 @@ class SglangCases(PluginCases):
         side_files = shardprep.pull(self.split(fp8), next(self._folders), weights=False)
         self.add("the same, with no weights there", fp8, ours=side_files, how="headers")
 
+    def _add_reading_ahead(self):
+        """Only vLLM's plugin does it."""
+
     def _add_controls(self):
         """SGLang's default loader doesn't look for missing tensors in a Llama."""
         super()._add_controls()

@@ -19,6 +19,8 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability, PlatformEnum
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from shardprep.loader.read_ahead import ReadAhead
+from shardprep.shards.parts import Part
 from support.engines import comparison, packed, vllm_loaders
 from support.engines.vllm_loaders import DEVICE, config_of
 
@@ -123,6 +125,10 @@ def load(arguments, how):
     return comparison.tensors_of(model)
 
 
+def _watched(kind, method):
+    return mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
+
+
 def problems_of(case):
     gc.collect()  # the last case's models
     common, how = case["arguments"], case.get("how")
@@ -133,11 +139,18 @@ def problems_of(case):
         return 0, [comparison.ITSELF + traceback.format_exc(limit=-1).strip()[-400:]]
     try:
         ours = [case["ours"], *common, "--load-format", "shardprep", *case.get("more", ())]
-        found = load(ours, how)
+        with _watched(ReadAhead, "start") as early, _watched(Part, "note") as used:
+            found = load(ours, how)
     except Exception:
         return 0, [traceback.format_exc(limit=-2)[-1200:].strip()]
     compare = packed.value_differences if how == "values" else comparison.differences
-    return len(found), list(compare(expected, found))
+    problems = list(compare(expected, found))
+    if "reads_ahead" in case:
+        read = {path for call in early.call_args_list for path in call.args[1]}
+        needed = {call.args[0].path for call in used.call_args_list}
+        if read != (needed if case["reads_ahead"] else set()):
+            problems.append(f"It read {read} ahead, and needed {needed}.")
+    return len(found), problems
 
 
 def check_all(rank, size, address, cases):

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +24,8 @@ if TYPE_CHECKING:  # imported only by those who choose this format
 
 Weights = Iterator[tuple[str, torch.Tensor]]
 _CPU = torch.device("cpu")
+# With any of these multimodal settings, vLLM may leave a tower or the language model out.
+_LEAVING_OUT = ("language_model_only", "limit_per_prompt", "mm_encoder_only")
 
 
 @register_model_loader("shardprep")
@@ -34,6 +37,7 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
         super().__init__(config)
         self._lazy: Weights | None = None  # during `load_weights`
         self._opened: dict[str, StoredModel] = {}  # by `create_model`, for the load that follows
+        self._until_loaded = ExitStack()
 
     @explaining_os_errors()
     def download_model(self, model_config: Any) -> None:
@@ -51,6 +55,8 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
 
         config = vllm_config.model_config
         stored = self._opened[config.model] = self._open(config)
+        if model_config is config and _is_only_tensor_parallel(vllm_config):
+            self._read_ahead(stored)
         if stored.manifest:
             with TemporaryDirectory() as folder:
                 write_header(stored, Path(folder, "model.safetensors"))
@@ -65,6 +71,15 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
             stored = self._opened[model_config.model] = self._open(model_config)
         create = partial(super().create_model, vllm_config, model_config, *args, **kwargs)
         return self._packed(create, stored, vllm_config, model_config)
+
+    def _read_ahead(self, stored: "StoredModel") -> None:
+        """The disk then works while the model is built, and never waits for the GIL."""
+        from shardprep.loader.read_ahead import ReadAhead
+
+        group = distributed.get_tp_group()
+        read_ahead = ReadAhead(group.world_size)
+        self._until_loaded.callback(read_ahead.close)
+        read_ahead.start(stored.whole_files(group.rank_in_group, group.world_size))
 
     def _packed(
         self, create: Callable[[], Any], stored: "StoredModel", vllm_config: Any, model_config: Any
@@ -107,7 +122,7 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
         # To quantize as it loads, vLLM keeps a layer's tensors, and copies them into nothing first.
         given = weights.whole() if "meta" in devices else weights.loading(devices.get("cuda", _CPU))
         try:
-            with filling(model), given as self._lazy:
+            with self._until_loaded, filling(model), given as self._lazy:
                 super().load_weights(model, model_config)
         finally:
             self._lazy = None
@@ -158,3 +173,13 @@ class ShardprepLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def _open(self, model_config: Any) -> "StoredModel":
         return self._extra.open(model_config.model, model_config.revision, model_config.hf_token)
+
+
+def _is_only_tensor_parallel(vllm_config: Any) -> bool:
+    """Otherwise nobody knows what a rank will read, until its model asks."""
+    multimodal = vllm_config.model_config.multimodal_config
+    return (
+        distributed.get_world_group().world_size == distributed.get_tp_group().world_size
+        and not vllm_config.parallel_config.enable_expert_parallel
+        and not any(getattr(multimodal, name, None) for name in _LEAVING_OUT)
+    )
