@@ -104,7 +104,9 @@ def main(options):
         _report_times(title, contenders, results)
         _report_shares(title, results)
         if "ready" in cases:
-            vllm_ready.report(title, {one: contenders["cold"][one] for one in (DEFAULT, OURS)})
+            starts = {one: contenders["cold"][one] for one in (DEFAULT, OURS)}
+            # Whichever loader came first would pay for compiling the kernels.
+            vllm_ready.report(title, {f"{OURS}, the first start": starts[OURS]} | starts)
 
 
 def _ranks_of(case):

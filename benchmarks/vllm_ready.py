@@ -13,7 +13,7 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.measure import evict, print_table
+from benchmarks.measure import print_table, set_cache
 
 _SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
 # CUDA graphs without torch.compile, whose first run would take longer than all the rest.
@@ -34,7 +34,7 @@ def report(title, contenders):
 
 def first_answer(arguments, *more):
     """The seconds that vLLM logs for the model, those until the answer, and its tokens."""
-    evict(Path(arguments[0]))
+    set_cache(Path(arguments[0]), "cold")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
