@@ -1,7 +1,7 @@
 """Real vLLM's loaders on a GPU: the time to build a model and fill it, and the bytes that are read.
 
 vLLM must be installed, with Run:ai's streamer and its plugin for S3 in one folder. `--only` takes
-a pattern for "MODEL CASE: CONTENDER", such as "mixture (warm|bucket)". It must match our loader.
+a pattern for "MODEL CASE: CONTENDER", such as "mixture (warm|cold)". It must match our loader.
 """
 
 import json
@@ -9,10 +9,13 @@ import os
 import re
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
-from benchmarks import buckets, models, vllm_ready
+from benchmarks import buckets, models, vllm_ranks, vllm_ready
 from benchmarks.measure import SHARDPREP, in_shuffled_rounds, print_table, size_of, spread, timed
+from benchmarks.vllm_ranks import Job
 
 TP = 4
 OURS, DEFAULT, READ = "--load-format shardprep", "default loader", "plain read of the share"
@@ -24,41 +27,49 @@ _HOSTS = {
     "-pp 4": [[1], [2, 3]],
     "-tp 4 --enable-expert-parallel": [[1], [2, 3]],
 }
+# The mixture's noise would not show what trained weights gain, and a dense model has no experts.
+_NOT_FOR = {"mixture": "compressed|bucket", "dense": "expert"}
 
 
-def _arguments(folder, load_format="auto", extra=None, *more):
+def _flags(load_format, extra=None):
     extras = ["--model-loader-extra-config", json.dumps(extra)] if extra else []
-    return [str(folder), "--load-format", load_format, *extras, *more]
+    return ["--load-format", load_format, *extras]
 
 
-def _on_a_disk(source, shards, sharded, compressed):
-    prefetch = "--safetensors-load-strategy", "prefetch"
-    everywhere = {
-        DEFAULT: _arguments(source),
-        OURS: _arguments(shards, "shardprep"),
-        "sharded_state": _arguments(sharded, "sharded_state", _SHARDED),
-    }
-    if compressed:
-        everywhere[f"{OURS}, compressed"] = _arguments(compressed, "shardprep")
-    on_one_host = everywhere | {
-        "default loader with prefetch": _arguments(source, "auto", None, *prefetch),
-        STREAMER: _arguments(source, STREAMER),
-        f"{OURS}, unsplit": _arguments(source, "shardprep"),
-    }
-    plain = {READ: [str(shards)]}
-    cold = on_one_host | plain | {"plain read of the source": [str(source)]}
-    return {"warm": on_one_host, "cold": cold, "cold, one rank": everywhere | plain}
+# The options of the split that each reads, or None for the source, and its flags for vLLM.
+_OF_ONE_RANK = {
+    DEFAULT: (None, _flags("auto")),
+    OURS: ({}, _flags("shardprep")),
+    "sharded_state": ({"layout": "vllm"}, _flags("sharded_state", _SHARDED)),
+    f"{OURS}, compressed": ({"compress": True}, _flags("shardprep")),
+}
+_OF_ALL_RANKS = _OF_ONE_RANK | {
+    "default loader with prefetch": (None, ["--safetensors-load-strategy", "prefetch"]),
+    STREAMER: (None, _flags(STREAMER)),
+    f"{OURS}, unsplit": (None, _flags("shardprep")),
+}
+_ON_A_DISK = {
+    "warm": _OF_ALL_RANKS,
+    "cold": _OF_ALL_RANKS | {READ: ({}, []), "plain read of the source": (None, [])},
+    "cold, one rank": _OF_ONE_RANK | {READ: ({}, [])},
+}
 
 
-def _in_a_bucket(stack, work, source, shards, sharded):
+def _on_a_disk(source, split, flags):
+    return [str(source if split is None else models.shards_of(source, TP, **split)), *flags]
+
+
+def _in_a_bucket(stack, work, source):
+    folders = models.shards_of(source, TP), models.shards_of(source, TP, layout="vllm")
     server, url = stack.enter_context(buckets.serving(source, work))
     os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
-    ours, theirs = (server.upload(one, f"{url}-{one.name}") for one in (shards, sharded))
+    with ThreadPoolExecutor() as pool:
+        ours, theirs = pool.map(lambda one: server.upload(one, f"{url}-{one.name}"), folders)
     timed([*SHARDPREP, "pull", ours, side_files := work / "minio/side-files", "--no-weights"])
     return {
-        STREAMER: _arguments(url, STREAMER),
-        "runai_streamer_sharded": _arguments(theirs, "runai_streamer_sharded", _SHARDED),
-        OURS: _arguments(side_files, "shardprep", {"url": ours}),
+        STREAMER: [url, *_flags(STREAMER)],
+        "runai_streamer_sharded": [theirs, *_flags("runai_streamer_sharded", _SHARDED)],
+        OURS: [str(side_files), *_flags("shardprep", {"url": ours})],
     }
 
 
@@ -67,59 +78,65 @@ def _mixture(options):
     return models.servable(options.work / f"mixture-{config.num_hidden_layers}/source", config)
 
 
+def _is_chosen(only, kind, case, label=OURS):
+    return re.search(only, f"{kind} {case}: {label}") and not re.search(
+        _NOT_FOR[kind], case + label
+    )
+
+
+def _jobs(stack, options, source, is_chosen):
+    """Only the folders that they read are made."""
+    cases = {
+        case: {one: _on_a_disk(source, *how) for one, how in own.items() if is_chosen(case, one)}
+        for case, own in _ON_A_DISK.items()
+        if is_chosen(case)
+    }
+    if is_chosen("bucket"):
+        cases["bucket"] = _in_a_bucket(stack, options.work, source)
+    for case, own in cases.items():
+        ranks = [0] if case == "cold, one rank" else list(range(TP))
+        for turn, label in in_shuffled_rounds(own, options.repeats):
+            if is_chosen(case, label) and not (turn and label == STREAMER):
+                yield Job(source, case, label, own[label], f"-tp {TP}", ranks)
+    for arrangement, hosts in _HOSTS.items():
+        if is_chosen("shares", f"{OURS} {arrangement}"):
+            arguments = _on_a_disk(source, *_OF_ONE_RANK[OURS])
+            yield from (Job(source, "shares", OURS, arguments, arrangement, one) for one in hosts)
+
+
 def main(options):
-    from benchmarks import vllm_ranks
-
-    def is_chosen(case, label=OURS):
-        return re.search(options.only, f"{kind} {case}: {label}")
-
-    for kind, make in (("dense", models.trained_llama), ("mixture", _mixture)):
-        cases = ("warm", "cold", "cold, one rank", "bucket", "shares", "ready")
-        if not (cases := list(filter(is_chosen, cases))):
-            continue
-        source = make(options)
-        shards, sharded = models.shards_of(source, TP), models.shards_of(source, TP, layout="vllm")
-        title = f"The {kind} model, {size_of(source) / 1e9:.1f} GB"
-        with ExitStack() as stack:
-            # The mixture's noise would not show what trained weights gain.
-            compressed = kind == "dense" and models.shards_of(source, TP, compress=True)
-            contenders = _on_a_disk(source, shards, sharded, compressed)
-            if "bucket" in cases:
-                contenders["bucket"] = _in_a_bucket(stack, options.work, source, shards, sharded)
-            jobs = [
-                vllm_ranks.Job(case, label, own[label], f"-tp {TP}", _ranks_of(case))
-                for case, own in contenders.items()
-                for turn, label in in_shuffled_rounds(own, options.repeats)
-                if case in cases and is_chosen(case, label) and not (turn and label == STREAMER)
-            ]
-            jobs += [
-                vllm_ranks.Job("shares", OURS, _arguments(shards, "shardprep"), arrangement, ranks)
-                for arrangement, hosts in _HOSTS.items()
-                for ranks in hosts
-                if "shares" in cases and (kind == "mixture" or "expert" not in arrangement)
-            ]
-            results = vllm_ranks.run(TP, source, jobs) if jobs else []
-        if wrong := [job for job, result in results if not result.is_right]:
-            sys.exit(f"These did not give the default loader's bits: {wrong}")
-        _report_times(title, contenders, results)
-        _report_shares(title, results)
-        if "ready" in cases:
-            starts = {one: contenders["cold"][one] for one in (DEFAULT, OURS)}
+    chosen, jobs = [], []
+    with ExitStack() as stack:
+        for kind, make in (("dense", models.trained_llama), ("mixture", _mixture)):
+            is_chosen = partial(_is_chosen, options.only, kind)
+            if any(map(is_chosen, [*_ON_A_DISK, "bucket", "shares", "ready"])):
+                jobs += _jobs(stack, options, source := make(options), is_chosen)
+                title = f"The {kind} model, {size_of(source) / 1e9:.1f} GB"
+                chosen.append((title, source, is_chosen))
+        results = vllm_ranks.run(TP, jobs) if jobs else []
+    if wrong := [job for job, result in results if not result.is_right]:
+        sys.exit(f"These did not give the default loader's bits: {wrong}")
+    for title, source, _ in chosen:
+        own = [(job, result) for job, result in results if job.source == source]
+        _report_times(title, own)
+        _report_shares(title, own)
+    for title, source, is_chosen in chosen:
+        if is_chosen("ready"):
+            starts = {one: _on_a_disk(source, *_OF_ONE_RANK[one]) for one in (OURS, DEFAULT)}
             # Whichever loader came first would pay for compiling the kernels.
             vllm_ready.report(title, {f"{OURS}, the first start": starts[OURS]} | starts)
 
 
-def _ranks_of(case):
-    return [0] if case == "cold, one rank" else list(range(TP))
-
-
-def _report_times(title, contenders, results):
-    for case, labels in contenders.items():
-        runs = {one: [r for job, r in results if job[:2] == (case, one)] for one in labels}
-        if not runs[OURS]:
+def _report_times(title, results):
+    for case in (*_ON_A_DISK, "bucket"):
+        runs = {}
+        for job, result in results:
+            if job.case == case:
+                runs.setdefault(job.label, []).append(result)
+        if not runs:
             continue
         ours, rows = statistics.median(result.seconds for result in runs[OURS]), []
-        for label, own in filter(lambda pair: pair[1], runs.items()):
+        for label, own in sorted(runs.items()):
             seconds = [result.seconds for result in own]
             read = statistics.median(result.read for result in own) / 1e9
             ratio = statistics.median(seconds) / ours

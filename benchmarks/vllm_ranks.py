@@ -26,6 +26,7 @@ from support.engines.vllm_loaders import DEVICE, config_of
 
 
 class Job(NamedTuple):
+    source: Path  # from which the default loader gives the right bits
     case: str
     label: str
     arguments: list[str]  # only a folder, for a plain read
@@ -41,9 +42,9 @@ class Result(NamedTuple):
     is_right: bool = True
 
 
-def run(count, source, jobs):
+def run(count, jobs):
     with tempfile.NamedTemporaryFile() as file:
-        if not comparison.in_ranks(count, _rank, source, jobs, file.name, forked=DEVICE == "cpu"):
+        if not comparison.in_ranks(count, _rank, jobs, file.name, forked=DEVICE == "cpu"):
             sys.exit("A rank failed.")
         return pickle.load(file)
 
@@ -58,18 +59,19 @@ def _rank(*arguments):
     os._exit(0)
 
 
-def _run_jobs(rank, count, address, source, jobs, report):
+def _run_jobs(rank, count, address, jobs, report):
     torch.set_num_threads(max(1, os.cpu_count() // count))
     vllm_loaders.prepare()
     arrangement, results = None, []
     for job in jobs:
+        original = [str(job.source), *job.arrangement.split()]
         if job.arrangement != arrangement:
-            arrangement, original = job.arrangement, [str(source), *job.arrangement.split()]
-            expected = config = None
+            arrangement, expected, config = job.arrangement, {}, None
             gc.collect()
             distributed.destroy_model_parallel()
             vllm_plugin.join(rank, count, address, original)
-            expected = dict(_filled(config_of(original)).named_parameters())
+        if job.source not in expected:
+            expected[job.source] = dict(_filled(config_of(original)).named_parameters())
         world = distributed.get_world_group()
         config = config_of([*job.arguments, *arrangement.split()]) if job.arguments[1:] else None
         if rank == 0 and job.case != "bucket":
@@ -77,12 +79,13 @@ def _run_jobs(rank, count, address, source, jobs, report):
         gc.collect()
         world.barrier()
         by_rank = [None] * count
-        own = _measure(job, config, rank, expected) if rank in job.ranks else Result()
+        own = _measure(job, config, rank, expected[job.source]) if rank in job.ranks else Result()
         torch.distributed.all_gather_object(by_rank, own, world.cpu_group)
         seconds, host, read, held, right = zip(*by_rank, strict=True)
         results.append((job, Result(max(seconds), max(host), sum(read), sum(held), all(right))))
         if rank == 0:
-            print(job.case, job.label, job.arrangement, job.ranks, results[-1][1], file=sys.stderr)
+            what = job.source.parent.name, job.case, job.label, job.arrangement, job.ranks
+            print(*what, results[-1][1], file=sys.stderr)
     if rank == 0:
         Path(report).write_bytes(pickle.dumps(results))
     world.barrier()

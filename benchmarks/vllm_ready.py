@@ -13,7 +13,7 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.measure import print_table, set_cache
+from benchmarks.measure import print_progress, print_table, set_cache
 
 _SERVE = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
 # CUDA graphs without torch.compile, whose first run would take longer than all the rest.
@@ -23,7 +23,10 @@ _REQUEST = {"prompt": list(range(5, 21)), "temperature": 0, "return_token_ids": 
 
 
 def report(title, contenders):
-    results = {label: first_answer(arguments) for label, arguments in contenders.items()}
+    results = {}
+    for label, arguments in contenders.items():
+        results[label] = first_answer(arguments)
+        print_progress("cold", label, *results[label][:2])
     if len({str(tokens) for *_, tokens in results.values()}) > 1:
         sys.exit(f"The servers' answers differ: {results}")
     rows = [
