@@ -42,6 +42,15 @@ def test_many_ranks_and_few_file_descriptors(tiny, tmp_path):
     cli(*split, tmp_path / "b", env={"SHARDPREP_THREADS": 1}, **limited(300, 300))
 
 
+def test_a_limit_on_the_size_of_a_file(larger, tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000_000, 20_000_000))
+
+    split = ["split", "--model", larger[0], "--tp", 3, "--output", tmp_path]
+    assert "--max-part-size" in cli(*split, status=1, preexec_fn=limit).stderr
+    cli(*split, "--max-part-size", "15MB", "--force", preexec_fn=limit)
+
+
 @pytest.mark.parametrize("started", [0, 2, 4])
 def test_no_room_for_a_thread(started, tiny, tmp_path):
     script = f"""

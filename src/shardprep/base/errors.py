@@ -50,6 +50,11 @@ def explaining_os_errors() -> Iterator[None]:
                 "Each thread opens a file for each rank. Raise the limit with `ulimit -n`, or set "
                 "SHARDPREP_THREADS=1, and run the same command again."
             )
+        elif error.errno == errno.EFBIG:
+            cure = (
+                "The file system, or `ulimit -f`, limits the size of a file. Write to another "
+                "disk, raise the limit, or make smaller parts with --max-part-size."
+            )
         elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
             cure = "Change its permissions or use another path."
         else:
