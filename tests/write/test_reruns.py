@@ -73,6 +73,16 @@ def test_a_finished_split_of_an_earlier_release(name, options, tmp_path, capsys)
     assert folder_bytes(output) == folder_bytes(RELEASED / name)
 
 
+def test_the_upgrade_is_named_where_this_release_writes_other_files(tmp_path):
+    released = RELEASED / "format-2/vllm"
+    output, source = shutil.copytree(released, tmp_path / "out"), tmp_path / "source"
+    shardprep.merge(released, source)
+    with pytest.raises(shardprep.ShardprepError, match=r"an earlier release.*--force"):
+        shardprep.split(source, 2, output, layout="vllm")
+    shardprep.split(source, 2, output, layout="vllm", force=True)
+    assert (output / "vllm.yaml").read_text() != (released / "vllm.yaml").read_text()
+
+
 def test_a_finished_split_whose_source_has_moved(tiny, tmp_path, capsys):
     shardprep.split(tiny("llama"), 2, tmp_path / "out")
     moved = shutil.copytree(tiny("llama"), tmp_path / "moved", copy_function=shutil.copy)

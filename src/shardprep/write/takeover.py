@@ -8,7 +8,7 @@ from shardprep.base.errors import ShardprepError, some_of
 from shardprep.base.file_names import JOURNAL, MANIFEST, SUCCESSOR
 from shardprep.base.messages import say
 from shardprep.layouts import is_part_name
-from shardprep.shards.manifest import Manifest
+from shardprep.shards.manifest import FORMAT, Manifest
 from shardprep.shards.parsing import read_manifest
 from shardprep.shards.side_files import is_side_file
 from shardprep.shards.verification import bad_files
@@ -20,6 +20,7 @@ from shardprep.write.journal import Claim, read_claim
 
 _CLUTTER = re.compile(r"\..*|lost\+found|Thumbs\.db|desktop\.ini|shardprep\.(.*tmp|next)")
 _OTHER_WORK = "shardprep's work for a different or changed source, or other options"
+_OLDER_WORK = "shards from another source, other options or an earlier release"
 
 
 def is_done(job: Job, destination: Destination) -> bool:
@@ -137,7 +138,7 @@ def _earlier_work(
     """The files that shardprep wrote here, if any, and why replacing them needs --force."""
     if destination.has(MANIFEST):
         if manifest := _finished_shards(destination):
-            return list(manifest.files), _OTHER_WORK
+            return list(manifest.files), _OLDER_WORK if manifest.format < FORMAT else _OTHER_WORK
         damage = f"shards whose {MANIFEST} is damaged or of a later release"
         return _recognised(claim, destination), damage
     if earlier is None:
