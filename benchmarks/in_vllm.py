@@ -11,7 +11,7 @@ import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 
 from benchmarks import buckets, models, vllm_ranks, vllm_ready
 from benchmarks.measure import SHARDPREP, in_shuffled_rounds, print_table, size_of, spread, timed
@@ -28,7 +28,7 @@ _HOSTS = {
     "-tp 4 --enable-expert-parallel": [[1], [2, 3]],
 }
 # The mixture's noise would not show what trained weights gain, and a dense model has no experts.
-_NOT_FOR = {"mixture": "compressed|bucket", "dense": "expert"}
+_NOT_FOR = {"mixture": "compressed", "dense": "expert"}
 
 
 def _flags(load_format, extra=None):
@@ -59,13 +59,13 @@ def _on_a_disk(source, split, flags):
     return [str(source if split is None else models.shards_of(source, TP, **split)), *flags]
 
 
-def _in_a_bucket(stack, work, source):
-    folders = models.shards_of(source, TP), models.shards_of(source, TP, layout="vllm")
-    server, url = stack.enter_context(buckets.serving(source, work))
+def _in_a_bucket(server, work, source):
+    folders = source, models.shards_of(source, TP), models.shards_of(source, TP, layout="vllm")
     os.environ["RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING"] = "0"
     with ThreadPoolExecutor() as pool:
-        ours, theirs = pool.map(lambda one: server.upload(one, f"{url}-{one.name}"), folders)
-    timed([*SHARDPREP, "pull", ours, side_files := work / "minio/side-files", "--no-weights"])
+        url, ours, theirs = pool.map(partial(buckets.put, server), folders)
+    side_files = work / f"minio/side-files-{source.parent.name}"
+    timed([*SHARDPREP, "pull", ours, side_files, "--no-weights"])
     return {
         STREAMER: [url, *_flags(STREAMER)],
         "runai_streamer_sharded": [theirs, *_flags("runai_streamer_sharded", _SHARDED)],
@@ -84,7 +84,7 @@ def _is_chosen(only, kind, case, label=OURS):
     )
 
 
-def _jobs(stack, options, source, is_chosen):
+def _jobs(server, options, source, is_chosen):
     """Only the folders that they read are made."""
     cases = {
         case: {one: _on_a_disk(source, *how) for one, how in own.items() if is_chosen(case, one)}
@@ -92,7 +92,7 @@ def _jobs(stack, options, source, is_chosen):
         if is_chosen(case)
     }
     if is_chosen("bucket"):
-        cases["bucket"] = _in_a_bucket(stack, options.work, source)
+        cases["bucket"] = _in_a_bucket(server(), options.work, source)
     for case, own in cases.items():
         ranks = [0] if case == "cold, one rank" else list(range(TP))
         for turn, label in in_shuffled_rounds(own, options.repeats):
@@ -107,10 +107,11 @@ def _jobs(stack, options, source, is_chosen):
 def main(options):
     chosen, jobs = [], []
     with ExitStack() as stack:
+        server = cache(lambda: stack.enter_context(buckets.running(options.work)))  # on demand
         for kind, make in (("dense", models.trained_llama), ("mixture", _mixture)):
             is_chosen = partial(_is_chosen, options.only, kind)
             if any(map(is_chosen, [*_ON_A_DISK, "bucket", "shares", "ready"])):
-                jobs += _jobs(stack, options, source := make(options), is_chosen)
+                jobs += _jobs(server, options, source := make(options), is_chosen)
                 title = f"The {kind} model, {size_of(source) / 1e9:.1f} GB"
                 chosen.append((title, source, is_chosen))
         results = vllm_ranks.run(TP, jobs) if jobs else []
